@@ -1,0 +1,3 @@
+from cubemap.cli import main
+
+main(prog_name="cubemap")

@@ -1,0 +1,1 @@
+"""Find a source's scenes, and open their files."""

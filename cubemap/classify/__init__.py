@@ -1,0 +1,1 @@
+"""Apply a model tile by tile."""

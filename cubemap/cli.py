@@ -1,0 +1,38 @@
+"""The `cubemap` command."""
+
+import pkgutil
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from cubemap import __version__, commands
+from cubemap.errors import CubemapError
+
+
+class _Commands(click.Group):
+    """Each module of `cubemap.commands` holds one, as `command`."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [module.name for module in pkgutil.iter_modules(commands.__path__)]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        return import_module(f"{commands.__name__}.{cmd_name}").command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except CubemapError as error:
+            raise click.ClickException(str(error)) from None
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            sys.exit(130)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="cubemap")
+def main() -> None:
+    """Crop and land-cover maps of whole provinces from Sentinel-1 and Sentinel-2."""

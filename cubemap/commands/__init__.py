@@ -1,0 +1,14 @@
+"""One module a command. Each imports its libraries when called, so that `--help` is quick."""
+
+import click
+
+set_option = click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY.PATH=VALUE",
+    help="Replace a value of the job file. May be repeated.",
+)
+workers_option = click.option(
+    "--workers", type=click.IntRange(min=1), help="Workers to use. The default is one a CPU."
+)

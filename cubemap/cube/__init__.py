@@ -1,0 +1,1 @@
+"""Read, mask and mosaic scenes into the stored cube."""

@@ -1,0 +1,133 @@
+"""The one grid of a job: its pixels, its tiles and the region in it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import shapely
+from affine import Affine
+from numpy.typing import ArrayLike, NDArray
+from odc.geo.geobox import GeoBox
+from shapely.geometry.base import BaseGeometry
+
+from cubemap.window import Window
+
+NO_CLASS = 255
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A north-up raster cut into square tiles. `region` is in the raster's CRS.
+
+    A pixel belongs to the region when its centre does.
+    """
+
+    geobox: GeoBox
+    tile: int
+    region: BaseGeometry
+
+    @property
+    def window(self) -> Window:
+        return Window(0, 0, self.geobox.height, self.geobox.width)
+
+    @property
+    def crs(self) -> str:
+        """The CRS as WKT."""
+        assert self.geobox.crs is not None
+        return self.geobox.crs.wkt
+
+    @property
+    def resolution(self) -> float:
+        """A pixel's width, in the CRS's units."""
+        return self.geobox.transform.a
+
+    @cached_property
+    def tiles(self) -> tuple[Window, ...]:
+        """The tiles that meet the region, row by row, cut to the grid."""
+        return self.blocks(self.tile)
+
+    def blocks(self, size: int) -> tuple[Window, ...]:
+        """The squares of `size` pixels that meet the region, cut to the grid."""
+        squares = [square & self.window for square in self.window.squares(size)]
+        centres = [pixel_box(square, inset=0.49) for square in squares]
+        meets = shapely.intersects(self._region_in_pixels, centres)
+        return tuple(square for square, met in zip(squares, meets, strict=True) if met)
+
+    def tiles_in(self, window: Window) -> list[Window]:
+        """Those of `tiles` that `window` touches."""
+        touched = (square & self.window for square in window.squares(self.tile))
+        return [tile for tile in touched if tile in self._tile_set]
+
+    def inside(self, window: Window) -> NDArray[np.bool_]:
+        """Which pixels of `window` belong to the region."""
+        if self._region_in_pixels.covers(pixel_box(window, inset=0.49)):
+            return np.ones(window.shape, bool)
+        near = self._region_in_pixels.intersection(pixel_box(window.padded(1)))
+        return burn([near], window) >= 0
+
+    def to_pixels(self, geometry: Any) -> Any:
+        """Geometries in the grid's CRS, with x as columns and y as rows."""
+        return _moved(geometry, ~self.geobox.transform)
+
+    def from_pixels(self, geometry: Any) -> Any:
+        return _moved(geometry, self.geobox.transform)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "crs": self.crs,
+            "transform": list(self.geobox.transform[:6]),
+            "shape": list(self.window.shape),
+            "tile": self.tile,
+            "region": self.region.wkb_hex,
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Grid:
+        geobox = GeoBox(tuple(stored["shape"]), Affine(*stored["transform"]), stored["crs"])
+        return cls(geobox, stored["tile"], shapely.from_wkb(stored["region"]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A task's copy of the grid travels without the cached list of a province's tiles.
+        return Grid, (self.geobox, self.tile, self.region)
+
+    @cached_property
+    def _tile_set(self) -> frozenset[Window]:
+        return frozenset(self.tiles)
+
+    @cached_property
+    def _region_in_pixels(self) -> BaseGeometry:
+        region = self.to_pixels(self.region)
+        shapely.prepare(region)
+        return region
+
+
+def pixel_box(window: Window, inset: float = 0) -> BaseGeometry:
+    """The outline of `window`, in pixel coordinates."""
+    return shapely.box(
+        window.col + inset, window.row + inset, window.right - inset, window.bottom - inset
+    )
+
+
+def burn(polygons: ArrayLike, window: Window) -> NDArray[np.int32]:
+    """For each pixel, the index of the last polygon that holds its centre, or -1.
+
+    The polygons are in pixel coordinates, so that every window sees the same edges.
+    """
+    from rasterio.features import rasterize
+
+    indices = np.full(window.shape, -1, np.int32)
+    shapes = [(shape, i) for i, shape in enumerate(np.asarray(polygons)) if shape.area > 0]
+    if shapes:
+        rasterize(shapes, out=indices, transform=Affine.translation(window.col, window.row))
+    return indices
+
+
+def _moved(geometry: Any, by: Affine) -> Any:
+    def move(points: NDArray[np.float64]) -> NDArray[np.float64]:
+        x, y = points.T
+        return np.column_stack([by.a * x + by.b * y + by.c, by.d * x + by.e * y + by.f])
+
+    return shapely.transform(geometry, move)

@@ -1,0 +1,1 @@
+"""The job file: its settings, and how it is read."""

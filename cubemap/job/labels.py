@@ -1,0 +1,21 @@
+"""The labels that a model learns from."""
+
+from typing import Self
+
+from pydantic import model_validator
+
+from cubemap.job.fields import Location, VectorFile, must_exist
+
+
+class LabelFile(VectorFile):
+    """Points or polygons with their class in `column`, or else class rasters (a pattern)."""
+
+    path: Location
+    column: str | None = None
+    classes: dict[int, str] = {}
+
+    @model_validator(mode="after")
+    def _check_vectors(self) -> Self:
+        if self.column is not None:
+            must_exist(self.path)
+        return self

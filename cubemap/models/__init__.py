@@ -1,0 +1,1 @@
+"""Forests and networks: training, storage and prediction."""

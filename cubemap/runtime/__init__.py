@@ -1,0 +1,1 @@
+"""Ray, the ledger, storage and progress."""

@@ -1,0 +1,53 @@
+"""Progress on standard error: a bar on a terminal, plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(title: str, total: int, reused: int = 0) -> Iterator[Callable[[], None]]:
+    """Yield a function to call once for each finished unit."""
+    display = _bar if sys.stderr.isatty() else _lines
+    with display(title, total, reused) as advance:
+        yield advance
+
+
+@contextmanager
+def _bar(title: str, total: int, reused: int) -> Iterator[Callable[[], None]]:
+    from rich import progress as rich
+    from rich.console import Console
+
+    with rich.Progress(
+        rich.TextColumn("{task.description:<24}", markup=False),
+        rich.BarColumn(),
+        rich.MofNCompleteColumn(),
+        rich.TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True),
+    ) as bar:
+        task = bar.add_task(title, total=total, completed=reused)
+        yield lambda: bar.advance(task)
+
+
+@contextmanager
+def _lines(title: str, total: int, reused: int) -> Iterator[Callable[[], None]]:
+    started = shown = time.monotonic()
+    done = reused
+
+    def advance() -> None:
+        nonlocal done, shown
+        done += 1
+        now = time.monotonic()
+        if done == total or now - shown >= SECONDS_BETWEEN_LINES:
+            shown = now
+            say(f"{title}: {done}/{total} in {now - started:.1f} s")
+
+    say(f"{title}: {done}/{total}" + (f", {reused} reused" if reused else ""))
+    yield advance

@@ -1,0 +1,126 @@
+"""One piece of code for every stage's ledger, retries and progress."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from cubemap.errors import CubemapError
+from cubemap.runtime.cluster import Cluster
+from cubemap.runtime.engines import Engine, Outcome, Unit, on_dask
+from cubemap.runtime.ledger import Ledger, open_ledgers
+from cubemap.runtime.progress import progress, say
+from cubemap.runtime.storage import Folder
+
+WORK_FOLDER = ".cubemap"
+
+
+@dataclass
+class StageRecord:
+    seconds: float = 0
+    tiles_done: int = 0
+    tiles_reused: int = 0
+
+
+@dataclass(frozen=True)
+class Results(Mapping[str, Any]):
+    """What each unit of a step returned, by its name, read from the ledger when asked for."""
+
+    ledger: Ledger
+    fingerprints: dict[str, str]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.ledger.result(name, self.fingerprints[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.fingerprints)
+
+    def __len__(self) -> int:
+        return len(self.fingerprints)
+
+
+@dataclass
+class Runner:
+    """Runs the steps of one job, and keeps its timings and warnings."""
+
+    output: Folder
+    cluster: Cluster
+    stages: dict[str, StageRecord] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    _stage: str = "work"
+
+    @property
+    def work(self) -> Folder:
+        """Where steps keep what is not a product."""
+        return self.output / WORK_FOLDER
+
+    def ledger(self, step: str) -> Ledger:
+        return Ledger(open_ledgers(self.work / "ledger") / step)
+
+    def warn(self, *texts: str) -> None:
+        for text in texts:
+            if text not in self.warnings:
+                self.warnings.append(text)
+                say(f"warning: {text}")
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        self._stage, started = name, time.monotonic()
+        record = self.stages.setdefault(name, StageRecord())
+        yield
+        record.seconds = round(record.seconds + time.monotonic() - started, 2)
+
+    def map(
+        self,
+        step: str,
+        work: Callable[[Any], Any],
+        units: Iterable[Unit],
+        engine: Engine = on_dask,
+    ) -> Results:
+        """Call `work(unit.task)` for each unit that the ledger of `step` lacks.
+
+        `work` stores its own data and returns a small value that JSON can hold.
+        """
+        ledger, units = self.ledger(step), list(units)
+        done = ledger.done()
+        due = [unit for unit in units if done.get(unit.name) != unit.fingerprint]
+        record = self.stages.setdefault(self._stage, StageRecord())
+        record.tiles_reused += len(units) - len(due)
+        title = step if step == self._stage else f"{self._stage} {step}"
+        with progress(title, len(units), len(units) - len(due)) as advance:
+            for outcome in engine(self.cluster, _Recorded(work, ledger), due) if due else ():
+                if outcome.error:
+                    raise _failure(title, outcome)
+                record.tiles_done += 1
+                advance()
+        return Results(ledger, {unit.name: unit.fingerprint for unit in units})
+
+    def once(self, step: str, fingerprint: str, work: Callable[[], Any]) -> Any:
+        """The result of `work()`, called in this process unless the ledger has it."""
+        ledger = self.ledger(step)
+        if ledger.done().get("all") != fingerprint:
+            ledger.erase("all")
+            ledger.mark("all", fingerprint, work())
+        return ledger.result("all", fingerprint)
+
+
+@dataclass(frozen=True)
+class _Recorded:
+    """Does a unit's work between erasing its old mark and writing its new one."""
+
+    work: Callable[[Any], Any]
+    ledger: Ledger
+
+    def __call__(self, unit: Unit) -> None:
+        self.ledger.erase(unit.name)
+        self.ledger.mark(unit.name, unit.fingerprint, self.work(unit.task))
+
+
+def _failure(title: str, outcome: Outcome) -> CubemapError:
+    return CubemapError(
+        f"{outcome.error}\nThe run stopped in '{title}', at {outcome.name}. "
+        "Finished work is kept, and a rerun picks up here."
+    )

@@ -1,0 +1,1 @@
+"""Labels, and the pixels that models learn from."""

@@ -1,0 +1,39 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from cubemap.runtime.cluster import Cluster
+from cubemap.runtime.runner import Runner
+from cubemap.runtime.storage import Folder
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def unavailable(reason):
+    """Skip a test whose tools or data are absent, except in CI, which sets CUBEMAP_TEST_ALL."""
+    if os.environ.get("CUBEMAP_TEST_ALL"):
+        pytest.fail(reason)
+    pytest.skip(reason, allow_module_level=True)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "CUBEMAP_TEST_DATA" not in os.environ:
+        unavailable("CUBEMAP_TEST_DATA does not name a folder of real data")
+    return Path(os.environ["CUBEMAP_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One real Ray for all tests. `cubemap.run` joins it instead of starting its own."""
+    with Cluster(workers=2) as shared:
+        shared.start()
+        yield shared
+
+
+@pytest.fixture
+def runner(cluster, tmp_path):
+    return Runner(Folder.at(tmp_path / "out"), cluster)
