@@ -1,0 +1,150 @@
+"""The layers of a file, whatever its format. Libraries do the parsing."""
+
+import csv
+import io
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+from zipfile import BadZipFile, ZipFile
+
+import geopandas
+import pandas as pd
+import pyogrio
+from geopandas import GeoDataFrame
+
+from cubemap.errors import CubemapError
+from cubemap.inputs.tables import COORDINATE_ADVICE, Rows, find_header, points_of
+from cubemap.job.fields import VectorFile, is_url
+
+_ZIPPED = (".shp", ".gpkg", ".geojson", ".kml", ".fgb", ".tab", ".gml")
+
+
+@dataclass(frozen=True)
+class FileLayer:
+    """A layer or a sheet. Its columns are known before its features are read."""
+
+    name: str
+    columns: list[str]
+    read: Callable[[], GeoDataFrame]
+
+
+def list_layers(file: VectorFile) -> list[FileLayer]:
+    """The layers that hold geometries or coordinates. There is at least one."""
+    lister = _LISTERS.get(PurePosixPath(file.path).suffix.lower(), _gdal_layers)
+    with _reading(file):
+        layers = lister(file)
+    if not layers:
+        raise CubemapError(f"{file.path} holds no geometries. {COORDINATE_ADVICE}")
+    return layers
+
+
+@contextmanager
+def _reading(file: VectorFile) -> Iterator[None]:
+    from python_calamine import CalamineError
+
+    gdal_errors = pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Measured|Non closed ring")
+            yield
+    except UnicodeError:
+        raise CubemapError(
+            f"The text in {file.path} is not UTF-8, and its encoding is not stated. Save a table "
+            "as 'CSV UTF-8' or as an Excel workbook, and give a Shapefile its .cpg file."
+        ) from None
+    except (*gdal_errors, OSError, ValueError, BadZipFile, CalamineError, csv.Error) as error:
+        cause = str(error).split("; It might help")[0].rstrip(".")
+        raise CubemapError(
+            f"{file.path} cannot be read: {cause}. Give a whole GeoPackage, Shapefile, GeoJSON, "
+            "KML, GeoParquet, CSV or Excel file."
+        ) from None
+
+
+def _gdal_layers(file: VectorFile, path: str | None = None) -> list[FileLayer]:
+    path = path or file.path
+
+    def read(name: str) -> GeoDataFrame:
+        with _reading(file):
+            return pyogrio.read_dataframe(path, layer=name, on_invalid="fix")
+
+    return [
+        FileLayer(name, list(pyogrio.read_info(path, layer=name)["fields"]), partial(read, name))
+        for name, geometry_type in pyogrio.list_layers(path)
+        if geometry_type is not None
+    ]
+
+
+def _zipped_layers(file: VectorFile) -> list[FileLayer]:
+    """GDAL looks only at the top of an archive, and publishers ship folders."""
+    if is_url(file.path):
+        return _gdal_layers(file)
+    with ZipFile(file.path) as archive:
+        members = [PurePosixPath(name) for name in sorted(archive.namelist())]
+    return [
+        layer
+        for member in members
+        if member.suffix.lower() in _ZIPPED and not member.name.startswith("._")
+        for layer in _gdal_layers(file, f"/vsizip/{{{file.path}}}/{member}")
+    ] or _gdal_layers(file)
+
+
+def _kml_layers(file: VectorFile) -> list[FileLayer]:
+    """GDAL makes a layer of each folder, but folders only tidy the placemarks of one survey."""
+    folders = _gdal_layers(file)
+    if file.layer is not None or len(folders) < 2:
+        return folders
+    columns = list(dict.fromkeys(name for folder in folders for name in folder.columns))
+    return [FileLayer("all", columns, lambda: pd.concat([folder.read() for folder in folders]))]
+
+
+def _parquet_layers(file: VectorFile) -> list[FileLayer]:
+    import pyarrow.parquet
+
+    def read() -> GeoDataFrame:
+        with _reading(file):
+            return geopandas.read_parquet(file.path)
+
+    schema = pyarrow.parquet.read_schema(file.path)
+    if b"geo" in (schema.metadata or {}):
+        return [FileLayer(Path(file.path).stem, schema.names, read)]
+    table = pd.read_parquet(file.path)
+    return _table_layers(file, Path(file.path).stem, [schema.names, *table.to_numpy().tolist()])
+
+
+def _text_layers(file: VectorFile) -> list[FileLayer]:
+    """The delimiter is the one that splits some row into a header."""
+    text = Path(file.path).read_text(encoding="utf-8-sig")
+    csv.field_size_limit(2**31 - 1)  # A cell may hold a province's outline.
+    for delimiter in ",;\t|":
+        rows: list[Any] = list(csv.reader(io.StringIO(text), delimiter=delimiter))
+        if layers := _table_layers(file, Path(file.path).stem, rows):
+            return layers
+    return []
+
+
+def _workbook_layers(file: VectorFile) -> list[FileLayer]:
+    from python_calamine import CalamineWorkbook
+
+    with CalamineWorkbook.from_path(file.path) as book:
+        sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in book.sheet_names}
+    return [layer for name, rows in sheets.items() for layer in _table_layers(file, name, rows)]
+
+
+def _table_layers(file: VectorFile, name: str, rows: Rows) -> list[FileLayer]:
+    header = find_header(rows, file)
+    if header is None:
+        return []
+    return [FileLayer(name, header.columns, partial(points_of, rows, header, file))]
+
+
+_LISTERS: dict[str, Callable[[VectorFile], list[FileLayer]]] = {
+    ".zip": _zipped_layers,
+    **dict.fromkeys((".kml", ".kmz"), _kml_layers),
+    **dict.fromkeys((".parquet", ".geoparquet"), _parquet_layers),
+    **dict.fromkeys((".csv", ".tsv", ".txt"), _text_layers),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), _workbook_layers),
+}
