@@ -1,0 +1,27 @@
+from pathlib import Path
+
+import click
+
+from cubemap.commands import workers_option
+
+
+@click.command("demo")
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--size", default=512, show_default=True, help="Pixels of 10 m along each side.")
+@click.option("--seed", default=0, type=click.IntRange(min=0), help="Another seed, another county.")
+@click.option("--no-run", is_flag=True, help="Write the inputs and the job file, and stop.")
+@workers_option
+@click.pass_context
+def command(
+    context: click.Context, folder: Path, size: int, seed: int, no_run: bool, workers: int | None
+) -> None:
+    """Write a simulated county with its job file, and run it."""
+    from cubemap.demo.county import write_county
+    from cubemap.demo.job import NOTE
+
+    job = write_county(folder.expanduser(), size=size, seed=seed)
+    click.echo(f"{NOTE}\nJob file: {job}")
+    if not no_run:
+        from cubemap.commands import run
+
+        context.invoke(run.command, job=job, workers=workers)

@@ -1,0 +1,1 @@
+"""A simulated county to try cubemap on. Nothing in it was observed."""

@@ -1,0 +1,114 @@
+"""Simulated Sentinel-1 and Sentinel-2 scenes, as COGs with the providers' encodings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+from odc.geo.geobox import GeoBox
+
+from cubemap.demo.covers import BAND_METRES, POLARISATIONS, Patches
+from cubemap.products.cog import BLOCK, as_ranges, writing_cog
+from cubemap.sensors import SCENE_CLASSES
+from cubemap.window import Window
+
+LOOKS = 4.4
+RADAR_NODATA = -32768
+DN_PER_REFLECTANCE, DN_OFFSET = 10_000, 1000
+SHADOW, VEGETATED, BARE, CLOUD = 3, 4, 5, 9
+SHADOW_SHIFT = (-14, -10)
+
+
+@dataclass(frozen=True)
+class Ground:
+    """`patch_at` is (y, x) on `geobox`, and indexes `patches`."""
+
+    geobox: GeoBox
+    patch_at: NDArray[np.int32]
+    patches: Patches
+
+    def blocks(self, step: int = 1) -> list[Window]:
+        whole = Window(0, 0, *self.patch_at[::step, ::step].shape)
+        return [square & whole for square in whole.squares(BLOCK)]
+
+
+def write_radar(folder: Path, ground: Ground, day: int, rng: Generator) -> dict[str, Path]:
+    """Linear gamma0 with speckle. Rain brightens the county, and each field dries in its way."""
+    wetness = rng.normal(0, 0.4) + rng.normal(0, 0.4, len(ground.patches.covers))
+    powers = (10 ** ((ground.patches.backscatter_db(day) + wetness) / 10)).astype(np.float32)
+
+    def speckled(power: NDArray[np.float32], block: Window) -> NDArray[np.float32]:
+        speckle = rng.standard_gamma(LOOKS, block.shape, np.float32)
+        return power[ground.patch_at[block.slices]] * speckle
+
+    return {
+        band: _write(folder / f"{band}.tif", ground, 1, "float32", partial(speckled, power / LOOKS))
+        for band, power in zip(POLARISATIONS, powers, strict=True)
+    }
+
+
+def write_optical(folder: Path, ground: Ground, day: int, rng: Generator) -> dict[str, Path]:
+    """Reflectance with the offset of baseline 04.00 and later, under clouds and their shadows."""
+    sky = _Sky.draw(rng)
+    spectra = ground.patches.reflectance(day) * rng.normal(1, 0.04, len(ground.patches.covers))
+    surfaces = np.where(ground.patches.growth(day) > 0.4, VEGETATED, BARE)
+
+    def numbers(spectrum: NDArray[np.floating], step: int, block: Window) -> NDArray[Any]:
+        cloud, shadow = sky.over(block, step)
+        lit = spectrum[ground.patch_at[::step, ::step][block.slices]] * np.where(shadow, 0.35, 1)
+        seen = np.where(cloud, 0.6, lit) * rng.normal(1, 0.12, block.shape)
+        return np.rint(seen.clip(0) * DN_PER_REFLECTANCE) + DN_OFFSET
+
+    def scene_classes(block: Window) -> NDArray[Any]:
+        clear = surfaces[ground.patch_at[::2, ::2][block.slices]]
+        return np.select(sky.over(block, 2), [CLOUD, SHADOW], clear)
+
+    files = {SCENE_CLASSES: _write(folder / "SCL.tif", ground, 2, "uint8", scene_classes)}
+    for (band, metres), spectrum in zip(BAND_METRES.items(), spectra, strict=True):
+        pixels = partial(numbers, spectrum, metres // 10)
+        files[band] = _write(folder / f"{band}.tif", ground, metres // 10, "uint16", pixels)
+    return files
+
+
+@dataclass(frozen=True)
+class _Sky:
+    """Cloud lies where a sum of plane waves passes `threshold`."""
+
+    waves: NDArray[np.floating]
+    phases: NDArray[np.floating]
+    threshold: float
+
+    @classmethod
+    def draw(cls, rng: Generator) -> _Sky:
+        waves = rng.normal(0, 1, (2, 24)) * np.geomspace(0.008, 0.06, 24)
+        return cls(waves, rng.uniform(0, 2 * np.pi, 24), rng.normal(3, 3))
+
+    def over(self, block: Window, step: int) -> list[NDArray[np.bool_]]:
+        """Cloud and shadow. Both follow the 20 m pixels, so that SCL marks all of them."""
+        rows, cols = (np.arange(span.start, span.stop) * step // 2 * 2 for span in block.slices)
+        return [
+            self._density(rows + down, cols + right) > self.threshold
+            for down, right in ((0, 0), SHADOW_SHIFT)
+        ]
+
+    def _density(self, rows: NDArray[np.integer], cols: NDArray[np.integer]) -> NDArray[Any]:
+        down = np.exp(1j * (np.outer(rows, self.waves[0]) + self.phases))
+        return (down @ np.exp(1j * np.outer(self.waves[1], cols))).real
+
+
+def _write(
+    path: Path, ground: Ground, step: int, dtype: str, pixels: Callable[[Window], NDArray[Any]]
+) -> Path:
+    geobox, nodata = ground.geobox.zoom_out(step), RADAR_NODATA if dtype == "float32" else 0
+    with writing_cog(
+        path, geobox, dtype, nodata, overviews="nearest", level=1, num_threads=1
+    ) as raster:
+        for block in ground.blocks(step):
+            raster.write(pixels(block).astype(dtype, copy=False), 1, window=as_ranges(block))
+    return path

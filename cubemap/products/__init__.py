@@ -1,0 +1,1 @@
+"""COGs, tables, the report, the STAC item and the viewer."""

@@ -1,0 +1,70 @@
+"""Cloud-optimised GeoTIFFs, written a window at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import rasterio
+import rasterio.shutil
+from odc.geo.geobox import GeoBox
+from rasterio.io import DatasetWriter
+
+from cubemap.window import Window
+
+BLOCK = 512
+CACHE_BYTES = 32 * 2**20
+
+
+@contextmanager
+def writing_cog(
+    path: Path, geobox: GeoBox, dtype: str, nodata: float, *, overviews: str, **options: Any
+) -> Iterator[DatasetWriter]:
+    """Yield a one-band raster to fill, which appears at `path` as a COG once it is whole.
+
+    Pixels that are never written are `nodata`. Memory is flat in area, and writing is quickest in
+    whole squares of `BLOCK`. `overviews` is a GDAL resampling; `options` go to GDAL's COG driver.
+    """
+    with (
+        TemporaryDirectory(dir=path.parent, prefix=".cog-") as scratch,
+        rasterio.Env(GDAL_CACHEMAX=CACHE_BYTES),
+    ):
+        draft, finished = Path(scratch, "draft.tif"), Path(scratch, "finished.tif")
+        with rasterio.open(draft, "w", **_draft_profile(geobox, dtype, nodata)) as raster:
+            yield raster
+        defaults = {"compress": "deflate", "num_threads": "all_cpus", "bigtiff": "if_safer"}
+        rasterio.shutil.copy(
+            draft,
+            finished,
+            driver="COG",
+            blocksize=BLOCK,
+            overview_resampling=overviews,
+            **defaults | options,
+        )
+        finished.replace(path)
+
+
+def as_ranges(window: Window) -> tuple[tuple[int, int], tuple[int, int]]:
+    """`window` as rasterio takes it."""
+    return (window.row, window.bottom), (window.col, window.right)
+
+
+def _draft_profile(geobox: GeoBox, dtype: str, nodata: float) -> dict[str, Any]:
+    return {
+        "driver": "GTiff",
+        "count": 1,
+        "dtype": dtype,
+        "nodata": nodata,
+        "width": geobox.width,
+        "height": geobox.height,
+        "crs": geobox.crs and geobox.crs.wkt,
+        "transform": geobox.transform,
+        "tiled": True,
+        "blockxsize": BLOCK,
+        "blockysize": BLOCK,
+        "sparse_ok": True,
+        "bigtiff": "if_safer",
+    }
