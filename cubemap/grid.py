@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import shapely
 from affine import Affine
 from numpy.typing import ArrayLike, NDArray
 from odc.geo.geobox import GeoBox
+from pyproj import CRS
 from shapely.geometry.base import BaseGeometry
 
 from cubemap.window import Window
@@ -43,6 +44,10 @@ class Grid:
     def resolution(self) -> float:
         """A pixel's width, in the CRS's units."""
         return self.geobox.transform.a
+
+    @property
+    def resolution_m(self) -> float:
+        return self.resolution * metres_per_unit(self.crs)
 
     @cached_property
     def tiles(self) -> tuple[Window, ...]:
@@ -102,6 +107,13 @@ class Grid:
         region = self.to_pixels(self.region)
         shapely.prepare(region)
         return region
+
+
+@lru_cache
+def metres_per_unit(crs: str) -> float:
+    """The length of a CRS's unit. A degree is one of latitude."""
+    parsed = CRS(crs)
+    return 111_320.0 if parsed.is_geographic else parsed.axis_info[0].unit_conversion_factor
 
 
 def pixel_box(window: Window, inset: float = 0) -> BaseGeometry:

@@ -30,6 +30,9 @@ def encode(values: NDArray[np.floating], band: Band) -> NDArray[Any]:
     """Stored numbers. A value that int16 cannot hold is missing: nothing clips or wraps."""
     if band.dtype == "float32":
         return np.where(np.isfinite(values), values, np.nan).astype(np.float32, copy=False)
-    steps = np.rint(values * np.float32(1 / band.scale))
-    np.copyto(steps, MISSING, where=~(np.abs(steps) < -MISSING))
+    steps = values * np.float32(1 / band.scale)
+    np.rint(steps, out=steps)
+    np.fmax(steps, MISSING, out=steps)  # fmax also replaces NaN.
+    if steps.max(initial=0) >= -MISSING:
+        steps[steps >= -MISSING] = MISSING
     return steps.astype(np.int16)

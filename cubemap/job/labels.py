@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from cubemap.job.fields import Location, VectorFile, must_exist
 
@@ -12,7 +12,7 @@ class LabelFile(VectorFile):
 
     path: Location
     column: str | None = None
-    classes: dict[int, str] = {}
+    classes: dict[int, str] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _check_vectors(self) -> Self:

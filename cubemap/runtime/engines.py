@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
+import pickle
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any
 
@@ -13,6 +15,8 @@ from cubemap.runtime.cluster import Cluster
 
 ATTEMPTS = 2
 TASKS_IN_FLIGHT_PER_CPU = 2
+BLOCKS_PER_ACTOR = 256
+WORKER_DIED = "A worker died each time it tried this work"
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +82,7 @@ def on_dask(
             try:
                 yield ray.get(ready)
             except ray.exceptions.RayError as error:
-                yield Outcome(name, f"A worker died each time it tried this work: {error}")
+                yield Outcome(name, f"{WORKER_DIED}: {error}")
     finally:
         for ref in flying:
             ray.cancel(ref, force=True)
@@ -95,3 +99,51 @@ def _attempt_shared(sealed: _Sealed) -> Outcome:
     import ray
 
     return attempt(ray.get(sealed.work), sealed.unit)
+
+
+def on_ray_data(
+    cluster: Cluster, work: Work, units: Sequence[Unit], *, gpus: int = 0
+) -> Iterator[Outcome]:
+    """Ray Data hands the units to actors, which each hold one copy of `work`.
+
+    With `gpus`, there are that many actors with a GPU each. An actor works on two units at once,
+    so that it reads one while it computes the other.
+    """
+    cluster.start()
+    import ray.data
+
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.enable_auto_log_stats = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    actors = min(gpus or cluster.cpus, len(units))
+    outcomes = ray.data.from_items(
+        [{"unit": pickle.dumps(unit)} for unit in units],
+        override_num_blocks=min(len(units), BLOCKS_PER_ACTOR * actors),
+    ).map(
+        _Actor,
+        fn_constructor_args=(ray.put(work),),
+        compute=ray.data.ActorPoolStrategy(
+            min_size=1, initial_size=actors, max_size=actors, enable_true_multi_threading=True
+        ),
+        num_cpus=1,
+        num_gpus=1 if gpus else 0,
+        max_concurrency=2,
+        max_restarts=ATTEMPTS,
+        max_task_retries=ATTEMPTS,
+    )
+    try:
+        for row in outcomes.iter_rows():
+            yield Outcome(**row)
+    except ray.exceptions.RayError as error:
+        yield Outcome("one of its tiles", f"{WORKER_DIED}: {error}")
+
+
+class _Actor:
+    def __init__(self, work: Any) -> None:
+        import ray
+
+        self.work = ray.get(work)
+
+    def __call__(self, row: dict[str, bytes]) -> dict[str, str]:
+        return asdict(attempt(self.work, pickle.loads(row["unit"])))
