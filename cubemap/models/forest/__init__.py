@@ -1,0 +1,1 @@
+"""Random forests: grown by scikit-learn, applied by a compiled kernel."""
