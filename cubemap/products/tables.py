@@ -1,0 +1,33 @@
+"""Tables that open cleanly in a spreadsheet."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cubemap.runtime.storage import Folder
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+
+
+def write_csv(frame: DataFrame, path: str | Path) -> None:
+    """Write the columns of `frame`, not its index, to a file or a URL, whole or not at all.
+
+    The byte-order mark tells Excel that the text is UTF-8. Text that a spreadsheet would run as a
+    formula gets a leading apostrophe.
+    """
+    safe = frame.rename(columns=_as_text)
+    for name in safe.select_dtypes(exclude=["number", "datetime", "bool"]):
+        safe[name] = safe[name].map(_as_text)
+    folder, _, name = str(Folder.at(path)).rpartition("/")
+    Folder(folder).write(name, safe.to_csv(index=False, lineterminator="\r\n").encode("utf-8-sig"))
+
+
+def _as_text(cell: Any) -> Any:
+    is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
