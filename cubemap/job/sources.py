@@ -1,21 +1,134 @@
 """Where imagery comes from."""
 
-from typing import Literal
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeFloat
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PlainSerializer,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from cubemap.job.fields import Location, Section
+from cubemap.errors import suggestion
+from cubemap.job.fields import Location, Section, is_url, locate, must_exist
 from cubemap.job.smoothing import Smooth
-from cubemap.sensors import Sensor
+from cubemap.sensors import BAND_NAMES, OPTICAL, RADAR, SCENE_CLASSES, Sensor
+from cubemap.urls import unsigned
+
+PROVIDER_FILES = {
+    file.stem: file for file in sorted((Path(__file__).parents[1] / "catalogs").glob("*.yaml"))
+}
+_SENSOR_NAMES: dict[Sensor, str] = {
+    RADAR: r"(sentinel.?1|s1).*rtc|rtc.s1",
+    OPTICAL: r"(sentinel.?2|s2).*l2a",
+}
+
+
+def sensor_of(collection: str) -> Sensor | None:
+    """The sensor that a collection's id names. Raises ValueError for Sentinel-1 GRD."""
+    name = collection.casefold()
+    if "grd" in re.split(r"[\W_]", name) and "rtc" not in name:
+        raise ValueError(
+            f"the collection '{collection}' holds GRD, which is neither calibrated nor corrected "
+            "for terrain, and is not on a map grid. Use an RTC collection, such as sentinel-1-rtc "
+            "at planetary-computer, or OPERA RTC-S1 files."
+        )
+    return next((sensor for sensor, form in _SENSOR_NAMES.items() if re.search(form, name)), None)
+
+
+def spelt_bands(sensor: Sensor | None, names: tuple[str, ...]) -> tuple[str, ...]:
+    """`names` in cubemap's letter case. Raises ValueError for one that `sensor` lacks."""
+    known = {name.casefold(): name for name in BAND_NAMES.get(sensor, ())} if sensor else {}
+    for name in names if known else ():
+        if name.upper() == SCENE_CLASSES and sensor == OPTICAL:
+            raise ValueError(f"'{name}' is always read, to mask clouds. Take it out of bands.")
+        if name.casefold() not in known:
+            raise ValueError(f"{sensor} has no band '{name}'. {suggestion(name, known.values())}")
+    spelt = tuple(known.get(name.casefold(), name) for name in names)
+    if twice := [name for name in spelt if spelt.count(name) > 1]:
+        raise ValueError(f"the band '{twice[0]}' is listed twice. List it once.")
+    return spelt
+
+
+def _catalog(given: str, info: ValidationInfo) -> str:
+    if given in PROVIDER_FILES:
+        return given
+    location = locate(given.removeprefix("file://"), info)
+    if is_url(location):
+        return location
+    if re.fullmatch(r"[\w -]+", given) and not Path(location).exists():
+        raise ValueError(f"'{given}' is no provider or file. {suggestion(given, PROVIDER_FILES)}")
+    return must_exist(f"{location}/catalog.json" if Path(location).is_dir() else location)
+
+
+def _listed(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
+# An address may carry a token, which must not show where a job is printed, stored or digested.
+_Unsigned = PlainSerializer(unsigned, return_type=str)
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)]
+Files = Annotated[
+    tuple[Annotated[Location, _Unsigned], ...], BeforeValidator(_listed), Field(min_length=1)
+]
 
 
 class Source(Section):
-    catalog: str | None = None
+    """A collection of a catalog, or plain files."""
+
+    catalog: Annotated[str, AfterValidator(_catalog), _Unsigned] | None = Field(None, repr=False)
     collection: str | None = None
-    files: tuple[Location, ...] | None = None
+    files: Files | None = Field(None, repr=False)
+    date_pattern: str | None = None
+    crs: str | None = None
     sensor: Sensor | None = None
-    bands: tuple[str, ...] | None = None
+    bands: Names | None = None
+    max_cloud_percent: float | None = Field(None, ge=0, le=100)
+    orbit_state: Literal["ascending", "descending"] | None = None
+    subtract_offset: bool | None = None
     smooth: Smooth = Smooth()
     speckle: Literal["refined-lee"] | None = None
     cloud_margin_m: NonNegativeFloat = 0
     skip_bad_scenes: bool = False
+
+    @field_validator("collection")
+    @classmethod
+    def _refuse_grd(cls, collection: str | None) -> str | None:
+        sensor_of(collection or "")
+        return collection
+
+    @field_validator("bands")
+    @classmethod
+    def _check_bands(cls, bands: Names | None, info: ValidationInfo) -> Names | None:
+        sensor = info.data.get("sensor") or sensor_of(info.data.get("collection") or "")
+        return bands and spelt_bands(sensor, bands)
+
+    @field_validator("date_pattern")
+    @classmethod
+    def _check_date_pattern(cls, pattern: str | None) -> str | None:
+        codes = set(re.findall("%(.?)", pattern or ""))
+        names_a_day = codes & {"Y", "y"} and ("j" in codes or {"m", "d"} <= codes)
+        if pattern is not None and not (names_a_day and codes <= set("YymdjHMS")):
+            raise ValueError(
+                f"'{pattern}' is not a date pattern. Write a day with %Y, %y, %m, %d or %j, and "
+                "a time with %H, %M and %S, as in '%Y%m%dT%H%M%S'."
+            )
+        return pattern
+
+    @model_validator(mode="after")
+    def _check_origin(self) -> Self:
+        if (self.catalog is None) == (self.files is None):
+            raise ValueError("a source has either catalog or files. Give exactly one of them.")
+        if self.files:
+            origin, foreign = "files", ("collection", "max_cloud_percent", "orbit_state")
+        else:
+            origin, foreign = "catalog", ("date_pattern", "crs", "files")
+        if given := [key for key in foreign if getattr(self, key) is not None]:
+            raise ValueError(f"{given[0]} has no meaning beside {origin}. Take it out.")
+        return self

@@ -1,0 +1,149 @@
+"""Open a scene's files: GDAL's options, credentials, tokens and retries."""
+
+from __future__ import annotations
+
+import re
+import uuid
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import rasterio
+from rasterio._err import CPLE_BaseError
+from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.session import Session
+
+from cubemap.catalog.retries import Failure, Retries
+from cubemap.catalog.tokens import Signer
+from cubemap.errors import CubemapError
+from cubemap.urls import is_http, scrub_logs, scrubbed
+
+T = TypeVar("T")
+
+_OPTIONS = {
+    "GDAL_NUM_THREADS": "1",  # GDAL's own threads print their errors, with the signed address.
+    "GDAL_ERROR_ON_LIBJPEG_WARNING": "TRUE",  # Else a truncated JPEG reads as grey.
+}
+_REMOTE_OPTIONS = {
+    "GDAL_INGESTED_BYTES_AT_OPEN": "32768",
+    "GDAL_HTTP_MERGE_CONSECUTIVE_RANGES": "YES",
+    "CPL_VSIL_CURL_CACHE_SIZE": str(64 << 20),
+}
+# GDAL remembers failures and bytes by address. This makes it forget a file when it closes it.
+_FORGET = {"CPL_VSIL_CURL_NON_CACHED": "/vsicurl/:/vsis3/"}
+_REFUSED = re.compile(r"code: 40[13]|AccessDenied|Access Denied|InvalidAccessKey|Signature")
+_ABSENT = re.compile(r"code: 404|does not exist|No such file|NoSuch")
+_GDAL_ERRORS = (RasterioError, CPLE_BaseError)
+
+_run_that_opened: dict[str, str] = {}
+
+scrub_logs(*(f"rasterio.{name}" for name in ("_base", "_env", "_err", "_io", "_warp", "env")))
+warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, module=__name__)
+
+
+class ReadError(CubemapError):
+    """A file that cannot be read, even after retries."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Access:
+    """How one source's files are opened in one run. It holds secrets, and shows none.
+
+    `connections` is the most reads that may be under way across all workers. `presigned` has the
+    full address of each file that came with a token. `s3` holds GDAL's options for S3.
+    """
+
+    connections: int | None = None
+    sidecars: bool = False
+    retries: Retries = field(default_factory=Retries)
+    signer: Signer | None = None
+    presigned: dict[str, str] = field(default_factory=dict, repr=False)
+    s3: dict[str, str] = field(default_factory=dict, repr=False)
+    run: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)
+
+    def read(self, href: str, reader: Callable[[rasterio.DatasetReader], T]) -> T:
+        """What `reader` makes of the open file. It may be called again after a failure."""
+        failed: list[str] = []
+
+        def attempt() -> T:
+            url = self.address(href, refused=failed[-1] if failed else "")
+            try:
+                return self._read_once(url, reader, afresh=bool(failed))
+            except _GDAL_ERRORS as error:
+                failed.append(url)
+                raise _failure(error, url) from None
+
+        try:
+            return self.retries.retrying()(attempt)
+        except Failure as failure:
+            raise ReadError(
+                f"Cannot read {href}: {failure}. Restore the file or the access to it, or set "
+                "skip_bad_scenes: true in its source to leave the scene out."
+            ) from None
+
+    def address(self, href: str, refused: str = "") -> str:
+        """`href` with its token. Never show it."""
+        if href in self.presigned:
+            return self.presigned[href]
+        return self.signer.sign(href, refused) if self.signer else href
+
+    def to_json(self) -> dict[str, Any]:
+        """All of it that a result depends on."""
+        return {"sidecars": self.sidecars}
+
+    def _read_once(self, url: str, reader: Callable[[Any], T], afresh: bool) -> T:
+        path = _gdal_path(url)
+        if path != url and (afresh or _run_that_opened.setdefault(path, self.run) != self.run):
+            self._forget(url)
+        with self._environment(url), rasterio.DatasetReader(path, sharing=False) as dataset:
+            return reader(dataset)
+
+    def _forget(self, url: str) -> None:
+        path = _gdal_path(url)
+        with self._environment(url, **_FORGET), suppress(*_GDAL_ERRORS):
+            rasterio.DatasetReader(path, sharing=False).close()
+        _run_that_opened[path] = self.run
+
+    def _environment(self, url: str, **options: str) -> rasterio.Env:
+        # TRUE looks for each sidecar by name, where GDAL would list a folder of thousands.
+        options["GDAL_DISABLE_READDIR_ON_OPEN"] = "TRUE" if self.sidecars else "EMPTY_DIR"
+        if "://" in url:
+            timeout = str(max(round(self.retries.timeout_s), 1))
+            options |= _REMOTE_OPTIONS | {
+                "GDAL_HTTP_CONNECTTIMEOUT": timeout,
+                "GDAL_HTTP_LOW_SPEED_TIME": timeout,
+                "GDAL_HTTP_LOW_SPEED_LIMIT": "1",
+                "GDAL_HTTP_MULTIRANGE": "SERIAL" if self.connections else "YES",
+                # GDAL takes a sidecar that it fails to fetch for one that is not there.
+                "GDAL_HTTP_MAX_RETRY": "3" if self.sidecars else "0",
+                "GDAL_HTTP_RETRY_DELAY": str(self.retries.first_wait_s),
+            }
+        keys = _Keys(self.s3 if url.startswith("s3://") else {})
+        return rasterio.Env(session=keys, **_OPTIONS, **options)
+
+
+class _Keys(Session):
+    """Hands GDAL its S3 options for one read, without boto3."""
+
+    def __init__(self, options: dict[str, str]) -> None:
+        self._options = options
+
+    def get_credential_options(self) -> dict[str, str]:
+        return self._options
+
+
+def _gdal_path(url: str) -> str:
+    if is_http(url):
+        return f"/vsicurl/{url}"
+    return url.replace("s3://", "/vsis3/", 1) if url.startswith("s3://") else url
+
+
+def _failure(error: BaseException, url: str) -> Failure:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    cause = scrubbed(str(error), url).strip().rstrip(".")
+    if "://" not in url or _ABSENT.search(cause):
+        return Failure(cause, attempts=2)
+    return Failure(cause, attempts=4 if _REFUSED.search(cause) else None)

@@ -1,0 +1,172 @@
+"""From a job's source to its passes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from shapely.geometry.base import BaseGeometry
+
+from cubemap.catalog import bands as banding
+from cubemap.catalog.access import Access
+from cubemap.catalog.coverage import report_gaps
+from cubemap.catalog.credentials import access_for, require_keys, unsigned_listings, without_tokens
+from cubemap.catalog.files import list_image_files, list_series_files, sensor_of_files
+from cubemap.catalog.filters import Filters
+from cubemap.catalog.images import image_of, list_images
+from cubemap.catalog.items import Item, to_listing
+from cubemap.catalog.listings import Listing, Notes
+from cubemap.catalog.offsets import settle_offsets
+from cubemap.catalog.passes import group_passes, to_passes, without_duplicates
+from cubemap.catalog.providers import Provider, asset_keys, host_of, provider_of
+from cubemap.catalog.scenes import Pass
+from cubemap.catalog.search import search_catalog
+from cubemap.inputs.rasters import find_files
+from cubemap.job.period import Period
+from cubemap.job.sources import Source
+from cubemap.runtime.storage import Folder
+from cubemap.sensors import IMAGE, OPTICAL, RADAR, Sensor
+from cubemap.urls import unsigned
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inventory:
+    """All that is known of a source before its pixels are read. `passes` are in order of time."""
+
+    sensor: Sensor
+    bands: tuple[str, ...]
+    passes: tuple[Pass, ...]
+    access: Access
+    warnings: list[str]
+    skipped: list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class _Listed:
+    """`twins` lists other copies of Sentinel-2 scenes, whose offset is certain."""
+
+    sensor: Sensor
+    listings: list[Listing]
+    provider: Provider
+    access: Access
+    twins: Callable[[], list[Listing]] = list
+
+
+def find_scenes(
+    name: str,
+    source: Source,
+    region: BaseGeometry | None,
+    period: Period | None,
+    memory: Folder | None,
+    *,
+    to_read: bool = True,
+) -> Inventory:
+    """Find the scenes of the source called `name`.
+
+    Parameters
+    ----------
+    region
+        In longitude and latitude, split at the date line.
+    memory
+        Where verdicts on Sentinel-2's offset are kept, if anywhere.
+    to_read
+        False only lists the scenes: no offset is decided, and no keys are needed.
+    """
+    notes = Notes(name, source.skip_bad_scenes)
+    filters = Filters(notes, region, period, source.max_cloud_percent, source.orbit_state)
+    listed = _from_files(source, filters) if source.files else _from_catalog(source, filters)
+    sensor, access = listed.sensor, listed.access
+    names = banding.spelt(sensor, source.bands, notes)
+    bands = banding.choose_bands(sensor, names, _some(listed.listings, filters), notes)
+    needed = banding.needed(sensor, bands)
+    listings = _usable(listed.listings, sensor, needed, notes)
+    if to_read:
+        require_keys(listed.provider, access, listings)
+    if to_read and sensor == OPTICAL:
+
+        def twins() -> dict[str, Listing]:
+            whole, _ = banding.complete(listed.twins(), needed)
+            return {twin.product: twin for twin in whole if twin.product}
+
+        listings = settle_offsets(listings, source.subtract_offset, access, memory, twins, notes)
+    groups = group_passes(_some(listings, filters), sensor == RADAR)
+    passes = to_passes(groups, (*needed, banding.LAYOVER_MASK) if sensor == RADAR else needed)
+    report_gaps(passes, region, notes)
+    return Inventory(
+        sensor=sensor,
+        bands=bands,
+        passes=passes,
+        access=access,
+        warnings=notes.warnings,
+        skipped=notes.skipped,
+    )
+
+
+def _from_files(source: Source, filters: Filters) -> _Listed:
+    given = find_files(source.files or ())
+    provider = host_of(given, Provider(url=given[0]))
+    labels = {href: str(number) for number, href in enumerate(given, start=1)}
+    names, access = without_tokens(labels, replace(access_for(provider), sidecars=True))
+    hrefs = list(names.values())
+    sensor = sensor_of_files(source, hrefs)
+    if sensor == IMAGE:
+        listings, sidecars = list_image_files(hrefs, source, access, filters)
+    else:
+        keys = {band: asset_keys(band, provider) for band in banding.OFFERED[sensor]}
+        listings, sidecars = list_series_files(hrefs, source, keys, access, filters)
+    listings = filters.in_region(_some(listings, filters))
+    return _Listed(sensor, listings, provider, replace(access, sidecars=sidecars))
+
+
+def _from_catalog(source: Source, filters: Filters) -> _Listed:
+    assert source.catalog is not None
+    provider = provider_of(source.catalog)
+    found = search_catalog(source, provider, filters)
+    if found.sensor == IMAGE:
+        return _from_image_items(found.items, provider, filters.notes)
+    bands = banding.sought(found.sensor, banding.spelt(found.sensor, source.bands, filters.notes))
+    keys = {band: asset_keys(band, provider) for band in bands}
+
+    def listed(items: list[Item]) -> list[Listing]:
+        return [to_listing(item, found.sensor, keys, provider) for item in items]
+
+    listings = listed(found.items)
+    host = host_of((a.href for listing in listings for a in listing.assets.values()), provider)
+    listings, access = unsigned_listings(listings, access_for(host))
+
+    def twins() -> list[Listing]:
+        # Collection 1 is public. Another copy with a token of its own could not be opened here.
+        copies = listed(found.reprocessed())
+        return [c for c in copies if all(a.href == unsigned(a.href) for a in c.assets.values())]
+
+    return _Listed(found.sensor, listings, host, access, twins)
+
+
+def _from_image_items(items: list[Item], provider: Provider, notes: Notes) -> _Listed:
+    """One undated mosaic, with the newest image on top."""
+    newest_first = sorted(items, key=lambda item: (item.time, item.id), reverse=True)
+    labels = {image_of(item, notes): item.id for item in newest_first}
+    host = host_of(labels, provider)
+    names, access = without_tokens(labels, access_for(host))
+    listings, _ = list_images(dict.fromkeys(names.values()), access, None, notes)
+    return _Listed(IMAGE, listings, host, access)
+
+
+def _some(listings: list[Listing], filters: Filters) -> list[Listing]:
+    if not listings:
+        reason = filters.notes.skipped[0]["reason"]
+        raise filters.no_scenes(f"all were left out, the first of them because {reason}")
+    return listings
+
+
+def _usable(
+    listings: list[Listing], sensor: Sensor, bands: tuple[str, ...], notes: Notes
+) -> list[Listing]:
+    """Each acquisition once. A faulty listing matters only if no sound one stands in for it."""
+    whole, faulty = banding.complete(listings, bands)
+    if sensor != IMAGE:
+        is_faulty = {id(listing) for listing in faulty}
+        groups = group_passes(listings, sensor == RADAR)
+        ranked = (sorted(group, key=lambda one: id(one) in is_faulty) for group in groups)
+        kept = [listing for group in ranked for listing in without_duplicates(group)]
+        whole, faulty = banding.complete(kept, bands)
+    banding.report_incomplete(faulty, bands, notes)
+    return whole

@@ -1,0 +1,101 @@
+"""Plain images: the names of their bands, and one listing a file."""
+
+import re
+from collections.abc import Mapping
+from datetime import datetime
+
+from cubemap.catalog.access import Access
+from cubemap.catalog.headers import Header, read_headers, read_versions
+from cubemap.catalog.items import Item, is_picture, resolved
+from cubemap.catalog.listings import Listing, Notes, local_version
+from cubemap.catalog.scenes import Asset
+from cubemap.job.fields import is_url
+
+_COLOURS = ("red", "green", "blue")
+_RESERVED = {"time", "y", "x", "spatial_ref", "orbit"}
+
+
+def list_images(
+    times: Mapping[str, datetime | None], access: Access, crs: str | None, notes: Notes
+) -> tuple[list[Listing], bool]:
+    """A listing for each readable file of `times`, and whether any file has sidecars."""
+    headers = usable_headers(list(times), access, crs, notes)
+    versions, listings = read_versions(headers, access), []
+    for href, header in headers.items():
+        if "palette" in header.colours:
+            raise notes.error(
+                f"{href} holds a palette's numbers, not colours. Convert it with "
+                "gdal_translate -expand rgb."
+            )
+        version = with_sidecars(versions[href], header)
+        bands = band_numbers(header).items()
+        assets = {name: Asset(href=href, index=index, version=version) for name, index in bands}
+        listings.append(
+            Listing(
+                id=href, time=times[href], footprint=header.footprint, assets=assets, crs=header.crs
+            )
+        )
+    return listings, any(header.sidecars for header in headers.values())
+
+
+def usable_headers(
+    hrefs: list[str], access: Access, crs: str | None, notes: Notes
+) -> dict[str, Header]:
+    headers = {}
+    for href, header in read_headers(hrefs, access, crs).items():
+        if isinstance(header, Header):
+            headers[href] = header
+        elif notes.may_skip:
+            notes.skip([href], str(header))
+        else:
+            raise header
+    return headers
+
+
+def with_sidecars(version: str, header: Header) -> str:
+    """A new world file moves an image as surely as a new image does."""
+    beside = [local_version(path) for path in header.sidecars if not is_url(path)]
+    return " ".join([version, *beside])
+
+
+def band_numbers(header: Header) -> dict[str, int]:
+    """Each band's number by its name: its description, its colour, or `b<number>`."""
+    numbers = [i for i, colour in enumerate(header.colours, start=1) if colour != "alpha"]
+    described = [_spelt(header.descriptions[number - 1]) for number in numbers]
+    if len(set(described) - _RESERVED - {""}) == len(numbers):
+        return dict(zip(described, numbers, strict=True))
+    if len(numbers) < len(_COLOURS):
+        return {f"b{number}": number for number in numbers}
+    if set(_COLOURS) <= set(header.colours):
+        named = {colour: header.colours.index(colour) + 1 for colour in _COLOURS}
+    else:
+        named = dict(zip(_COLOURS, numbers, strict=False))
+    others = [number for number in numbers if number not in named.values()]
+    return named | {"nir" if len(others) == 1 else f"b{number}": number for number in others}
+
+
+def image_of(item: Item, notes: Notes) -> str:
+    """The address of the one file that holds an item's image."""
+    rasters = {
+        key: entry
+        for key, entry in item.json.get("assets", {}).items()
+        if re.search(r"tiff?\b|jp2", f"{entry.get('type')} {entry['href']}", re.IGNORECASE)
+    }
+    chosen = (
+        [key for key in rasters if key == "image"]
+        or [key for key in rasters if not is_picture(key)]
+        or [key for key in rasters if key == "visual"]
+    )
+    if len(chosen) != 1:
+        raise notes.error(
+            f"the item {item.id} has {len(chosen)} raster assets {sorted(chosen)}, and sensor: "
+            "image needs one that holds all bands. Call that asset 'image'."
+        )
+    return resolved(rasters[chosen[0]]["href"], item.origin)
+
+
+def _spelt(description: str) -> str:
+    if description.casefold() in (*_COLOURS, "nir"):
+        return description.casefold()
+    is_name = re.fullmatch(r"[^\W_]\w*", description)
+    return description if is_name and not description.casefold().startswith("band") else ""

@@ -1,0 +1,216 @@
+"""Read STAC items as plain JSON. Providers say the same things under different keys."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from posixpath import normpath
+from typing import Any
+from urllib.parse import unquote, urljoin
+
+import shapely
+from shapely.errors import ShapelyError
+from shapely.geometry.base import BaseGeometry
+
+from cubemap.catalog.listings import Listing, Offset, local_version
+from cubemap.catalog.providers import Provider, is_original
+from cubemap.catalog.scenes import Asset
+from cubemap.errors import CubemapError
+from cubemap.job.fields import is_url
+from cubemap.lonlat import box_in_lonlat, split_at_date_line
+from cubemap.sensors import OPTICAL, SCENE_CLASSES, Sensor
+from cubemap.urls import is_http, scrubbed, unsigned
+
+FIRST_BASELINE_WITH_OFFSET = 4.0
+COLLECTION_ONE = "sentinel-2-c1-l2a"
+_PICTURES = re.compile("visual|tci|preview|thumbnail|overview|browse", re.IGNORECASE)
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, ShapelyError)
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """`origin` is the path or URL that the item's relative links start at."""
+
+    json: Json
+    origin: str
+    collection: str
+    id: str
+    time: datetime
+    footprint: BaseGeometry
+
+    @classmethod
+    def parse(cls, json: Json, origin: str, collection: str = "") -> "Item":
+        try:
+            properties = json["properties"]
+            time = datetime.fromisoformat(
+                properties.get("datetime") or properties["start_datetime"]
+            )
+            time = time.astimezone(UTC).replace(tzinfo=None) if time.tzinfo else time
+            collection = json.get("collection") or collection
+            return cls(json, origin, collection, str(json["id"]), time, _footprint(json))
+        except _MALFORMED as error:
+            raise _malformed(json, origin, error) from None
+
+    def get(self, *keys: str) -> Any:
+        """The first of these properties that the item has."""
+        properties = self.json["properties"]
+        return next((properties[key] for key in keys if properties.get(key) is not None), None)
+
+    def text(self, *keys: str) -> str:
+        return "" if (value := self.get(*keys)) is None else str(value)
+
+
+def resolved(href: str, origin: str) -> str:
+    """An absolute path or URL. A relative link keeps the token of the document that holds it."""
+    if href.startswith("file://"):
+        return unquote(href.removeprefix("file://"))
+    if is_url(href):
+        return href
+    if is_http(origin):
+        _, mark, query = origin.partition("?")
+        return urljoin(origin, href) + ("" if "?" in href else mark + query)
+    scheme, separator, path = origin.rpartition("://")
+    if href.startswith("/"):
+        return href
+    return scheme + separator + normpath(f"{path}/../{href}")
+
+
+def to_listing(
+    item: Item, sensor: Sensor, keys: Mapping[str, tuple[str, ...]], provider: Provider
+) -> Listing:
+    """`keys` has, for each band to look for, the asset keys that may hold it."""
+    try:
+        found = _find_assets(item.json.get("assets") or {}, keys)
+        assets = {band: _asset(item, entry, index) for band, (entry, index) in found.items()}
+        first = next((entry for entry, _ in found.values()), {})
+        product = item.text("s2:product_uri")
+        baseline = _baseline(item, f"{product} {item.id}") if sensor == OPTICAL else 0
+        return Listing(
+            id=item.id,
+            time=item.time,
+            footprint=item.footprint,
+            assets=assets,
+            crs=_crs(first) or _crs(item.json["properties"]),
+            platform=re.sub(r"sentinel|^s|[\W_]", "", item.text("platform").casefold()),
+            orbit=_orbit(item, f"{product} {item.id}"),
+            orbit_state=item.text("sat:orbit_state").casefold(),
+            tile=item.text("grid:code", "s2:mgrs_tile").removeprefix("MGRS-"),
+            strip=_part(r"_S(\d{8}T\d{6})", item.text("s2:datastrip_id", "eopf:datastrip_id")),
+            product=product,
+            baseline=baseline,
+            processed=item.text("s2:generation_time", "processing:datetime"),
+            offset=_offset(item, baseline, found, provider) if sensor == OPTICAL else Offset.NONE,
+            polarisations=tuple(name.casefold() for name in item.get("sar:polarizations") or ()),
+        )
+    except _MALFORMED as error:
+        raise _malformed(item.json, item.origin, error) from None
+
+
+def baseline_in(name: str) -> float:
+    """The processing baseline in one of ESA's product names, or 0."""
+    return int(_part(r"_N(0\d{3})_", name) or 0) / 100
+
+
+def is_picture(key: str) -> bool:
+    return bool(_PICTURES.search(key))
+
+
+def _footprint(json: Json) -> BaseGeometry:
+    if json.get("geometry"):
+        return split_at_date_line(shapely.force_2d(shapely.geometry.shape(json["geometry"])))
+    box = json["bbox"]
+    return box_in_lonlat((*box[:2], *box[len(box) // 2 :][:2]))
+
+
+def _find_assets(entries: Json, keys: Mapping[str, tuple[str, ...]]) -> dict[str, tuple[Json, int]]:
+    """Each band's asset and its number in it, by the asset's key or else by its bands' names."""
+    offered = {key.casefold(): (entry, 1) for key, entry in entries.items()}
+    if any(offered.keys().isdisjoint(choices) for choices in keys.values()):
+        for key, entry in sorted(entries.items()):
+            bands = () if is_picture(key) else entry.get("eo:bands") or entry.get("bands") or ()
+            for index, band in enumerate(bands, start=1):
+                for label in ("name", "common_name", "eo:common_name"):
+                    offered.setdefault(str(band.get(label)).casefold(), (entry, index))
+    found = {
+        band: next((offered[key] for key in choices if key in offered), None)
+        for band, choices in keys.items()
+    }
+    return {band: place for band, place in found.items() if place}
+
+
+def _stated(entry: Json, index: int, key: str) -> Any:
+    """A band's nodata, scale or offset, as STAC 1.0 or 1.1 writes it."""
+    bands = entry.get("raster:bands") or entry.get("bands") or ()
+    places = (*bands[index - 1 : index], entry)
+    values = (place.get(name) for place in places for name in (key, f"raster:{key}"))
+    return next((value for value in values if value is not None), None)
+
+
+def _asset(item: Item, entry: Json, index: int) -> Asset:
+    href, nodata = resolved(entry["href"], item.origin), _stated(entry, index, "nodata")
+    if is_url(href):
+        changed = item.text("s2:generation_time", "processing:datetime", "updated", "created")
+        version = entry.get("file:checksum") or entry.get("updated") or changed
+    else:
+        version = local_version(href)
+    is_number = nodata is not None and math.isfinite(float(nodata))
+    return Asset(
+        href=href, index=index, nodata=float(nodata) if is_number else None, version=version
+    )
+
+
+def _crs(fields: Json) -> str | None:
+    if code := fields.get("proj:epsg"):
+        return f"EPSG:{code}"
+    return fields.get("proj:code") or fields.get("proj:wkt2")
+
+
+def _orbit(item: Item, names: str) -> int | None:
+    orbit = item.text("sat:relative_orbit") or _part(r"_R(\d{3})_", names)
+    return int(float(orbit)) if orbit else None
+
+
+def _baseline(item: Item, names: str) -> float:
+    # Outside Copernicus Data Space, processing:version may be that of any software.
+    stated = item.text("s2:processing_baseline") or _part(
+        r"^(0\d\.\d\d)$", item.text("processing:version")
+    )
+    return float(stated.lstrip("N")) if stated else baseline_in(names)
+
+
+def _offset(
+    item: Item, baseline: float, found: dict[str, tuple[Json, int]], provider: Provider
+) -> Offset:
+    places = [place for band, place in found.items() if band != SCENE_CLASSES]
+    if not places or 0 < baseline < FIRST_BASELINE_WITH_OFFSET:
+        return Offset.NONE
+    hrefs = [unsigned(entry["href"]) for entry, _ in places]
+    if item.get("earthsearch:boa_offset_applied") is True:
+        return Offset.NONE
+    if not baseline:
+        stated = _stated(*places[0], "offset")
+        if stated is None:
+            return Offset.UNSTATED
+        return Offset.LIKELY if stated < 0 else Offset.UNLIKELY
+    from_earth_search = any(key.startswith("earthsearch:") for key in item.json["properties"])
+    if all(href.endswith(".jp2") for href in hrefs) or is_original(hrefs[0], provider):
+        return Offset.PRESENT
+    if from_earth_search:
+        return Offset.PRESENT if item.collection == COLLECTION_ONE else Offset.DOUBTFUL
+    return Offset.LIKELY
+
+
+def _part(pattern: str, text: str) -> str:
+    return match[1] if (match := re.search(pattern, text)) else ""
+
+
+def _malformed(json: Any, origin: str, error: Exception) -> CubemapError:
+    name = json.get("id") if isinstance(json, dict) else None
+    fault = f"it lacks {error}" if isinstance(error, KeyError) else scrubbed(str(error))
+    return CubemapError(
+        f"The item '{name}' in {unsigned(origin)} is not valid STAC: {fault}. An item needs an "
+        "id, a datetime, a geometry and assets with an href."
+    )

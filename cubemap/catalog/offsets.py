@@ -1,0 +1,228 @@
+"""Decide for each Sentinel-2 scene whether its numbers still hold ESA's offset of 1000."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cubemap.catalog.access import Access, ReadError
+from cubemap.catalog.items import FIRST_BASELINE_WITH_OFFSET
+from cubemap.catalog.listings import Listing, Notes, Offset, some
+from cubemap.catalog.scenes import Asset
+from cubemap.catalog.web import THREADS
+from cubemap.job.fields import is_url
+from cubemap.runtime.fingerprints import fingerprint
+from cubemap.runtime.progress import progress
+from cubemap.runtime.storage import Folder
+from cubemap.sensors import SCENE_CLASSES
+
+DN_OFFSET = -1000
+DARK_BANDS = ("B04", "B02", "B12")
+"""Vegetation and water are nearly black in at least one of these."""
+OVERVIEW = 343
+FEWEST_PIXELS = 100
+_DARK_CLASSES = (4, 6)
+
+Verdict = Literal["gone", "present", "undecided"]
+Cases = list[tuple[Listing, Verdict]]
+_CERTAIN = (Offset.NONE, Offset.PRESENT)
+_CHECKED = (Offset.LIKELY, Offset.UNLIKELY, Offset.UNSTATED, Offset.DOUBTFUL)
+
+
+def judge(darkest: NDArray[Any], classes: NDArray[Any] | None = None) -> Verdict:
+    """What a scene's pixels prove.
+
+    Parameters
+    ----------
+    darkest : (y, x) array
+        Each pixel's lowest number over some bands; 0 where any is missing.
+    classes : (y, x) array, optional
+        SCL. Without it the offset can be proved gone, but not present.
+    """
+    valid = darkest > 0
+    if valid.sum() < FEWEST_PIXELS:
+        return "undecided"
+    if np.mean(darkest[valid] < 800) > 0.02:
+        return "gone"
+    dark = darkest[valid & np.isin(classes, _DARK_CLASSES)] if classes is not None else ()
+    if len(dark) >= FEWEST_PIXELS and np.percentile(dark, 5) >= 950:
+        return "present"
+    return "undecided"
+
+
+def settle_offsets(
+    listings: Sequence[Listing],
+    answer: bool | None,
+    access: Access,
+    memory: Folder | None,
+    twins: Callable[[], dict[str, Listing]],
+    notes: Notes,
+) -> list[Listing]:
+    """The listings with `dn_offset` set. One whose offset cannot be told is replaced or left out.
+
+    `answer` is the user's. `twins` gives trustworthy listings of the same products, by name.
+    """
+    settled = [_with(one, one.offset == Offset.PRESENT) for one in _of(listings, *_CERTAIN)]
+    open_cases = _of(listings, *_CHECKED)
+    if answer is not None:
+        return settled + [_with(one, answer) for one in open_cases]
+    verdicts = _verdicts(open_cases, access, memory, notes)
+    for claim in _CHECKED:
+        cases = [(one, verdict) for one, verdict in verdicts if one.offset == claim]
+        if claim == Offset.DOUBTFUL:
+            settled += _by_proof(cases, twins, notes)
+        else:
+            settled += _by_claim(claim, cases, notes)
+    return settled
+
+
+def _of(listings: Sequence[Listing], *claims: Offset) -> list[Listing]:
+    return [listing for listing in listings if listing.offset in claims]
+
+
+def _named(cases: Cases, verdict: Verdict) -> list[str]:
+    return [listing.id for listing, found in cases if found == verdict]
+
+
+def _by_proof(cases: Cases, twins: Callable[[], dict[str, Listing]], notes: Notes) -> list[Listing]:
+    """Earth Search's older collection holds both kinds under the same metadata."""
+    settled = [_with(one, found == "present") for one, found in cases if found != "undecided"]
+    undecided = [one for one, found in cases if found == "undecided"]
+    others = twins() if undecided else {}
+    notes.skip(
+        [one.id for one in undecided if one.product not in others],
+        "neither the metadata nor the pixels show whether the offset of 1000 has been removed. "
+        "Use sentinel-2-c1-l2a, or set subtract_offset: true or false.",
+    )
+    return settled + [
+        _with(others[one.product], True) for one in undecided if one.product in others
+    ]
+
+
+def _by_claim(claim: Offset, cases: Cases, notes: Notes) -> list[Listing]:
+    """Where a scene's pixels say nothing, those of its peers outweigh the metadata they share."""
+    gone, present, undecided = (_named(cases, v) for v in ("gone", "present", "undecided"))
+    fix = "Set subtract_offset: true or false if you know."
+    if claim == Offset.UNLIKELY:
+        if present:
+            notes.warn(
+                f"the catalog states no offset, and none is subtracted, but the pixels of "
+                f"{some(present)} look as if they held Sentinel-2's offset of 1000. {fix}"
+            )
+        return [listing for listing, _ in cases]
+    if claim == Offset.LIKELY and gone:
+        notes.warn(
+            f"the metadata of {some(gone)} implies Sentinel-2's offset of 1000, but the pixels "
+            "show that it has been removed. It is not subtracted again."
+        )
+    if claim == Offset.UNSTATED and present:
+        notes.warn(
+            f"the pixels of {some(present)} show Sentinel-2's offset of 1000, which no metadata "
+            f"states. It is subtracted. {fix}"
+        )
+    peers_agree = bool(gone) != bool(present)
+    otherwise = bool(present) if peers_agree else claim == Offset.LIKELY
+    if undecided and not peers_agree and (gone or claim == Offset.UNSTATED):
+        notes.warn(
+            f"the pixels of {some(undecided)} do not show whether they hold Sentinel-2's offset "
+            f"of 1000. It is {'' if otherwise else 'not '}subtracted. {fix}"
+        )
+    subtract = {"gone": False, "present": True, "undecided": otherwise}
+    return [_with(listing, subtract[verdict]) for listing, verdict in cases]
+
+
+def _with(listing: Listing, subtract: bool) -> Listing:
+    def is_due(band: str, asset: Asset) -> bool:
+        return band != SCENE_CLASSES and (subtract or _is_untouched(listing, asset))
+
+    assets = {
+        band: replace(asset, dn_offset=DN_OFFSET) if is_due(band, asset) else asset
+        for band, asset in listing.assets.items()
+    }
+    return replace(listing, assets=assets)
+
+
+def _is_untouched(listing: Listing, asset: Asset) -> bool:
+    """Earth Search lists some of ESA's own files beside COGs that have lost the offset."""
+    return listing.baseline >= FIRST_BASELINE_WITH_OFFSET and asset.href.endswith(".jp2")
+
+
+def _verdicts(
+    listings: Sequence[Listing], access: Access, memory: Folder | None, notes: Notes
+) -> Cases:
+    if not listings:
+        return []
+    file = f"offsets-{notes.source}.json"
+    known = (memory and memory.read_json(file)) or {}
+    keys = [fingerprint(_evidence(listing)) for listing in listings]
+    due = {key: one for key, one in zip(keys, listings, strict=True) if key not in known}
+    unread: dict[str, str] = {}
+
+    def check(key: str) -> None:
+        try:
+            known[key] = _check(_evidence(due[key]), access)
+        except ReadError as error:
+            if due[key].offset == Offset.DOUBTFUL and not notes.may_skip:
+                raise
+            unread[key] = str(error)
+
+    if due:
+        is_remote = any(is_url(a.href) for one in due.values() for a in one.assets.values())
+        pool = ThreadPoolExecutor(access.connections or (THREADS if is_remote else 2))
+        try:
+            with progress(f"offsets {notes.source}", len(due)) as advance:
+                for _ in pool.map(check, due):
+                    advance()
+        finally:
+            pool.shutdown(cancel_futures=True)
+            if memory:
+                memory.write_json(file, known)
+    return _with_verdicts(dict(zip(keys, listings, strict=True)), known, unread, notes)
+
+
+def _with_verdicts(
+    listings: dict[str, Listing], known: dict[str, Verdict], unread: dict[str, str], notes: Notes
+) -> Cases:
+    cases = []
+    for key, listing in listings.items():
+        if key in unread and listing.offset == Offset.DOUBTFUL:
+            notes.skip([listing.id], unread[key])
+        else:
+            cases.append((listing, known.get(key, "undecided")))
+    if unchecked := [listings[key].id for key in unread if listings[key].offset != Offset.DOUBTFUL]:
+        notes.warn(f"the offset of {some(unchecked)} could not be checked: a file is unreadable.")
+    return cases
+
+
+def _evidence(listing: Listing) -> dict[str, Asset]:
+    """The dark bands and SCL, or else whichever bands there are, which can only prove it gone."""
+    assets = listing.assets
+    if dark := {band: assets[band] for band in DARK_BANDS if band in assets}:
+        return dark | {SCENE_CLASSES: assets[SCENE_CLASSES]}
+    return {band: asset for band, asset in assets.items() if band != SCENE_CLASSES}
+
+
+def _check(evidence: dict[str, Asset], access: Access) -> Verdict:
+    """Read no more bands than the verdict takes."""
+    darkest = None
+    for band, asset in evidence.items():
+        pixels = _overview(asset, None if darkest is None else darkest.shape, access)
+        if band == SCENE_CLASSES and darkest is not None:
+            return judge(darkest, pixels)
+        darkest = pixels if darkest is None else np.minimum(darkest, pixels)
+        if judge(darkest) == "gone":
+            return "gone"
+    return "undecided"
+
+
+def _overview(asset: Asset, shape: tuple[int, ...] | None, access: Access) -> NDArray[Any]:
+    def read(dataset: Any) -> NDArray[Any]:
+        size = shape or (min(dataset.height, OVERVIEW), min(dataset.width, OVERVIEW))
+        pixels = dataset.read(asset.index, out_shape=size)
+        pixels[(pixels == dataset.nodata) | (pixels == asset.nodata)] = 0
+        return pixels
+
+    return access.read(asset.href, read)

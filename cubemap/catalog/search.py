@@ -1,0 +1,103 @@
+"""List a source's scenes from a catalog: an API or a static one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from cubemap.catalog.filters import Filters
+from cubemap.catalog.items import COLLECTION_ONE, Item, Json
+from cubemap.catalog.providers import Provider, filled_in
+from cubemap.catalog.static import links, read_document, walk
+from cubemap.catalog.web import Web
+from cubemap.errors import suggestion
+from cubemap.job.sources import PROVIDER_FILES, Source, sensor_of
+from cubemap.sensors import IMAGE, OPTICAL, RADAR, Sensor
+from cubemap.urls import is_http
+
+
+@dataclass(frozen=True)
+class Found:
+    """`reprocessed` lists Earth Search's Collection 1 for the same search, where there is one."""
+
+    sensor: Sensor
+    items: list[Item]
+    reprocessed: Callable[[], list[Item]]
+
+
+def search_catalog(source: Source, provider: Provider, filters: Filters) -> Found:
+    url = provider.url
+    web = Web(url, provider.retries, filled_in(provider.headers), provider.requests_per_second)
+    if source.catalog in PROVIDER_FILES:  # These are APIs: refuse before any request.
+        _require_search_terms(source.collection, filters)
+    root, collection = read_document(url, web), source.collection
+    if is_http(url) and root.get("type") == "Collection" and links(root, url, "items"):
+        # One collection of an API: search it there, rather than page through all of it.
+        collection = collection or root["id"]
+        for home in links(root, url, "root")[:1]:
+            if _is_api(landing := read_document(home, web)):
+                root, url = landing, web.with_credentials(home)
+    if is_http(url) and _is_api(root):
+        from cubemap.catalog.api import Api
+
+        collection = _require_search_terms(collection, filters)
+        sensor = _sensor(source, provider, collection, filters)
+        api = Api(root, url, web, provider.page_size, filters.notes)
+        items = [item for item in api.items(collection, filters) if item.collection == collection]
+        if not items:
+            raise filters.no_scenes(api.why_empty(collection, filters))
+        return Found(sensor, filters.items(items), partial(api.items, COLLECTION_ONE, filters))
+    everything = list(walk(root, url, web, provider.connections))
+    collection, items = _of_collection(everything, collection, filters)
+    return Found(
+        _sensor(source, provider, collection, filters),
+        filters.items(items),
+        lambda: [item for item in everything if item.collection == COLLECTION_ONE],
+    )
+
+
+def _is_api(document: Json) -> bool:
+    can_search = any("item-search" in name for name in document.get("conformsTo", ()))
+    return document.get("type", "Catalog") == "Catalog" and (
+        can_search or bool(links(document, "", "search"))
+    )
+
+
+def _require_search_terms(collection: str | None, filters: Filters) -> str:
+    terms = {"collection": collection, "region": filters.region, "period": filters.period}
+    if lacking := [key for key, value in terms.items() if value is None]:
+        raise filters.notes.error(
+            f"a search of a STAC API needs {' and '.join(lacking)}. Add that to the job."
+        )
+    return str(collection)
+
+
+def _of_collection(
+    items: Sequence[Item], collection: str | None, filters: Filters
+) -> tuple[str, list[Item]]:
+    held = sorted({item.collection for item in items})
+    if not held:
+        raise filters.no_scenes("the catalog holds no items. Check its links.")
+    if held == [""] or (collection is None and len(held) == 1):
+        return collection or held[0], list(items)
+    if collection is None:
+        raise filters.notes.error(
+            f"the catalog holds the collections {', '.join(filter(None, held))}. "
+            "Name one with collection:."
+        )
+    if collection not in held:
+        advice = suggestion(collection, filter(None, held))
+        raise filters.no_scenes(f"the catalog has no collection '{collection}'. {advice}")
+    return collection, [item for item in items if item.collection == collection]
+
+
+def _sensor(source: Source, provider: Provider, collection: str, filters: Filters) -> Sensor:
+    try:
+        named = provider.collections.get(collection) or sensor_of(collection)
+    except ValueError as error:
+        raise filters.notes.error(str(error)) from None
+    if sensor := source.sensor or named:
+        return sensor
+    raise filters.notes.error(
+        f"the collection's id, '{collection}', does not say what its values mean. "
+        f"Add sensor: {RADAR}, {OPTICAL} or {IMAGE}."
+    )

@@ -1,0 +1,11 @@
+# Microsoft's Planetary Computer. Its asset keys are cubemap's band names.
+url: https://planetarycomputer.microsoft.com/api/stac/v1
+known_by:
+  - //sentinel2l2a01.blob.core.windows.net/
+  - //sentinel1euwestrtc.blob.core.windows.net/
+keeps_offset: true
+tokens:
+  files: https?://(?P<account>[^./]+)\.blob\.core\.windows\.net/(?P<container>[^/]+)/
+  url: https://planetarycomputer.microsoft.com/api/sas/v1/token
+  url_variable: PC_SDK_SAS_URL
+  headers: {Ocp-Apim-Subscription-Key: PC_SDK_SUBSCRIPTION_KEY}
