@@ -1,0 +1,1 @@
+"""Turn observed passes into a regular series: orbit levels, speckle, LOESS and composites."""

@@ -1,0 +1,90 @@
+"""The prepare stage: turn `observed/<source>` into `prepared/<source>`."""
+
+from dataclasses import replace
+from datetime import datetime, time
+from functools import partial
+from typing import Any
+
+from shapely.geometry.base import BaseGeometry
+
+from cubemap.cube.layers import Versions
+from cubemap.cube.series import Series, writing
+from cubemap.cube.stored import Stored
+from cubemap.errors import CubemapError
+from cubemap.job.period import Period
+from cubemap.job.smoothing import Smooth
+from cubemap.job.sources import Source
+from cubemap.prepare.orbits import Levels, fit_levels
+from cubemap.prepare.tiles import TilePreparer, copy_tile
+from cubemap.prepare.timeline import steps_of
+from cubemap.runtime.engines import Engine, Unit, on_dask
+from cubemap.runtime.fingerprints import fingerprint
+from cubemap.runtime.runner import Runner
+from cubemap.sensors import RADAR
+
+
+def preparation(source: Source) -> dict[str, Any]:
+    """The settings that shape a source's prepared values. A model must be given the same."""
+    return {
+        "smooth": source.smooth.in_effect(),
+        "speckle": source.speckle,
+        "cloud_margin_m": source.cloud_margin_m,
+    }
+
+
+def prepare_source(
+    runner: Runner,
+    observed: Stored,
+    source: Source,
+    bands: tuple[str, ...],
+    period: Period | None,
+    orbit_cover: dict[str, BaseGeometry],
+    anchor: Levels,
+    engine: Engine = on_dask,
+) -> Stored:
+    """Prepare the tiles that the cube lacks. An undated source keeps its one step.
+
+    `orbit_cover` is each radar orbit's footprint in pixel coordinates, and `anchor` the orbit
+    levels of the model that will be applied, if any.
+    """
+    series, step = observed.series, f"prepared/{observed.series.source}"
+    if series.is_dated and period is None:
+        raise CubemapError(
+            f"The source '{series.source}' has dates, and the job has no period to regularise "
+            "them over. Add period: {start: ..., end: ...}."
+        )
+    period = period if series.is_dated else None
+    radar = series.sensor == RADAR
+    levels = fit_levels(runner, observed, orbit_cover, anchor, engine) if radar and period else {}
+    prepared = _prepared_series(series, bands, source.smooth, period, levels)
+    preparer = TilePreparer(
+        observed=series,
+        prepared=prepared,
+        smooth=source.smooth,
+        period=period,
+        despeckle=radar and source.speckle is not None,
+    )
+    work = preparer if period or preparer.despeckle else partial(copy_tile, series, prepared)
+    settings = fingerprint(preparation(source), period, prepared.bands, levels)
+    versions = {
+        tile: fingerprint(settings, tile, observed.versions.of(tile.padded(preparer.margin)))
+        for tile in series.grid.tiles
+    }
+    units = [Unit(tile.name, version, tile) for tile, version in versions.items()]
+    with writing(prepared, runner.ledger(step), {unit.name: unit.fingerprint for unit in units}):
+        runner.map(step, work, units, engine)
+    return Stored(prepared, Versions(series.grid, versions))
+
+
+def _prepared_series(
+    observed: Series, bands: tuple[str, ...], smooth: Smooth, period: Period | None, levels: Levels
+) -> Series:
+    steps = steps_of(smooth, period) if period else ()
+    return replace(
+        observed,
+        level="prepared",
+        bands=tuple(observed.band(name) for name in sorted(bands)),
+        times=tuple(datetime.combine(step.first, time()) for step in steps) or observed.times,
+        coordinates={"stage": [step.stage for step in steps]} if steps and smooth.stages else {},
+        notes={"orbit_levels": levels},
+    )

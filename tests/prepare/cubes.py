@@ -1,0 +1,80 @@
+"""Observed cubes written straight from arrays."""
+
+from datetime import date, datetime, timedelta
+
+import numpy as np
+from affine import Affine
+from odc.geo.geobox import GeoBox
+
+from cubemap.cube.encoding import decode, encode
+from cubemap.cube.layers import Versions
+from cubemap.cube.series import Series, writing
+from cubemap.cube.stored import Stored
+from cubemap.grid import Grid, pixel_box
+from cubemap.job.period import Period
+from cubemap.job.sources import Source
+from cubemap.prepare.stage import prepare_source
+from cubemap.runtime.cluster import Cluster
+from cubemap.runtime.engines import in_process
+from cubemap.runtime.fingerprints import fingerprint
+from cubemap.runtime.runner import Runner
+from cubemap.runtime.storage import Folder
+from cubemap.sensors import IMAGE, RADAR, Band, sentinel_band
+
+YEAR = Period(start=date(2021, 1, 1), end=date(2021, 12, 31))
+WEST, NORTH = 500_000, 5_650_000
+
+
+def times_of(days):
+    return tuple(datetime(2021, 1, 1) + timedelta(days=float(day)) for day in days)
+
+
+def write_observed(folder, values, times, *, sensor=RADAR, orbits=None, tile=32, name="s"):
+    """`values` holds a (time, y, x) array for each band, in dB or reflectance."""
+    shape = next(iter(values.values())).shape[1:]
+    geobox = GeoBox(shape, Affine(10, 0, WEST, 0, -10, NORTH), "EPSG:32631")
+    grid = Grid(geobox, tile, geobox.extent.geom)
+    series = Series(
+        output=Folder.at(folder),
+        level="observed",
+        source=name,
+        sensor=sensor,
+        grid=grid,
+        bands=tuple(Band(b, "float32") if sensor == IMAGE else sentinel_band(b) for b in values),
+        times=tuple(times),
+        coordinates={"orbit": list(orbits or ["1"] * len(times))} if sensor == RADAR else {},
+    )
+    stored = [encode(values[band.name].astype("f4"), band) for band in series.bands]
+    with writing(series, new_runner(folder).ledger(f"observed/{name}"), {"all": ""}):
+        for band, numbers in zip(series.bands, stored, strict=True):
+            series.write(band.name, grid.window, numbers)
+    versions = {
+        tile: fingerprint(times, orbits, [numbers[(..., *tile.slices)] for numbers in stored])
+        for tile in grid.tiles
+    }
+    return Stored(series, Versions(grid, versions))
+
+
+def new_runner(folder):
+    return Runner(Folder.at(folder), Cluster())
+
+
+def prepare(observed, *, period=YEAR, bands=None, cover=None, anchor=None, runner=None, **source):
+    """Without `cover`, each orbit's footprint is the whole grid."""
+    series = observed.series
+    everywhere = dict.fromkeys(series.coordinates.get("orbit", ()), pixel_box(series.grid.window))
+    return prepare_source(
+        runner or new_runner(series.output.location),
+        observed,
+        Source(files=("unused.tif",), sensor=series.sensor, **source),
+        bands or tuple(band.name for band in series.bands),
+        period,
+        cover or everywhere,
+        anchor or {},
+        in_process,
+    )
+
+
+def values_of(stored, band):
+    series = stored.series
+    return decode(series.read(band, series.grid.window), series.band(band)).astype(np.float64)
