@@ -19,7 +19,7 @@ def read_pixels(series: Series, band: str, rows: ArrayLike, cols: ArrayLike) -> 
     rows, cols = np.asarray(rows, np.int64), np.asarray(cols, np.int64)
     stored = series.band(band)
     values = np.full((len(series.times), len(rows)), stored.missing, stored.dtype)
-    for tile, members in _by_tile(series.grid, rows, cols):
+    for tile, members in by_tile(series.grid, rows, cols):
         within = (..., rows[members] - tile.row, cols[members] - tile.col)
         for steps in step_batches(series):
             values[steps, members] = series.read(band, tile, steps)[within]
@@ -33,7 +33,7 @@ def step_batches(series: Series) -> list[slice]:
     return [slice(first, min(first + STEPS_PER_READ, count)) for first in firsts]
 
 
-def _by_tile(
+def by_tile(
     grid: Grid, rows: NDArray[np.int64], cols: NDArray[np.int64]
 ) -> Iterator[tuple[Window, NDArray[np.intp]]]:
     """Each tile that holds pixels, with their positions in `rows` and `cols`."""

@@ -11,6 +11,9 @@ from cubemap.prepare.differences import Difference
 SAME_ORBIT_MINUTES = 3
 _MINUTES_A_DAY = 24 * 60
 
+Levels = dict[str, dict[str, float]]
+"""What to subtract, in dB, by band and orbit."""
+
 
 def solve_levels(
     orbits: Sequence[str], differences: Iterable[Difference]

@@ -16,7 +16,7 @@ from cubemap.cube.series import EPOCH, Series
 from cubemap.cube.stored import Stored
 from cubemap.grid import Grid
 from cubemap.prepare.differences import Difference, orbit_differences
-from cubemap.prepare.levels import shift_to_anchor, solve_levels
+from cubemap.prepare.levels import Levels, shift_to_anchor, solve_levels
 from cubemap.prepare.windows import days_since
 from cubemap.runtime.engines import Engine, Unit
 from cubemap.runtime.fingerprints import fingerprint
@@ -26,9 +26,6 @@ from cubemap.window import Window
 
 PATCH = 32
 PATCHES_PER_OVERLAP = 48
-
-Levels = dict[str, dict[str, float]]
-"""What to subtract, in dB, by band and orbit."""
 
 
 def fit_levels(

@@ -14,8 +14,10 @@ from cubemap.errors import CubemapError
 from cubemap.job.period import Period
 from cubemap.job.smoothing import Smooth
 from cubemap.job.sources import Source
-from cubemap.prepare.orbits import Levels, fit_levels
-from cubemap.prepare.tiles import TilePreparer, copy_tile
+from cubemap.prepare.corrected import Corrected
+from cubemap.prepare.levels import Levels
+from cubemap.prepare.orbits import fit_levels
+from cubemap.prepare.tiles import copy_tile, prepare_tile
 from cubemap.prepare.timeline import steps_of
 from cubemap.runtime.engines import Engine, Unit, on_dask
 from cubemap.runtime.fingerprints import fingerprint
@@ -54,20 +56,18 @@ def prepare_source(
             "them over. Add period: {start: ..., end: ...}."
         )
     period = period if series.is_dated else None
-    radar = series.sensor == RADAR
-    levels = fit_levels(runner, observed, orbit_cover, anchor, engine) if radar and period else {}
+    has_orbits = series.sensor == RADAR and series.is_dated
+    levels = fit_levels(runner, observed, orbit_cover, anchor, engine) if has_orbits else {}
     prepared = _prepared_series(series, bands, source.smooth, period, levels)
-    preparer = TilePreparer(
-        observed=series,
-        prepared=prepared,
-        smooth=source.smooth,
-        period=period,
-        despeckle=radar and source.speckle is not None,
+    corrected = Corrected.of(series, source, levels)
+    work = (
+        partial(prepare_tile, corrected, source.smooth, period, prepared)
+        if period or corrected.despeckle
+        else partial(copy_tile, series, prepared)
     )
-    work = preparer if period or preparer.despeckle else partial(copy_tile, series, prepared)
     settings = fingerprint(preparation(source), period, prepared.bands, levels)
     versions = {
-        tile: fingerprint(settings, tile, observed.versions.of(tile.padded(preparer.margin)))
+        tile: fingerprint(settings, tile, observed.versions.of(tile.padded(corrected.margin)))
         for tile in series.grid.tiles
     }
     units = [Unit(tile.name, version, tile) for tile, version in versions.items()]

@@ -1,0 +1,95 @@
+"""Observed passes as they enter smoothing: radar despeckled and levelled, its indices remade."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from cubemap.cube.encoding import decode, encode, is_missing
+from cubemap.cube.indices import compute_index
+from cubemap.cube.points import by_tile, step_batches
+from cubemap.cube.radiometry import to_decibels
+from cubemap.cube.series import Series
+from cubemap.job.sources import Source
+from cubemap.prepare.levels import Levels
+from cubemap.prepare.speckle import MARGIN, refined_lee
+from cubemap.sensors import INDEX_INPUTS, RADAR
+from cubemap.window import Window
+
+Planes = dict[int, NDArray[Any]]
+"""Stored numbers as (y, x) by observed step. A pass with no value in the tile is left out."""
+
+
+@dataclass(frozen=True)
+class Corrected:
+    observed: Series
+    levels: Levels
+    despeckle: bool
+
+    @classmethod
+    def of(cls, observed: Series, source: Source, levels: Levels) -> "Corrected":
+        return cls(observed, levels, observed.sensor == RADAR and source.speckle is not None)
+
+    @property
+    def margin(self) -> int:
+        """How many pixels round a tile its values depend on."""
+        return MARGIN if self.despeckle else 0
+
+    def read(self, bands: Sequence[str], tile: Window) -> Iterator[Planes]:
+        """Each band in turn. The inputs that indices share are read once."""
+        # An observed radar index still has its orbit's level and its speckle in it.
+        indices = [name for name in bands if self.observed.sensor == RADAR and name in INDEX_INPUTS]
+        needed = {band for index in indices for band in INDEX_INPUTS[index]}
+        inputs = {band: self._measured(band, tile) for band in needed}
+        for name in bands:
+            if name in indices:
+                yield self._index(name, inputs)
+            else:
+                yield inputs[name] if name in inputs else self._measured(name, tile)
+
+    def _measured(self, band: str, tile: Window) -> Planes:
+        planes = {}
+        for steps in step_batches(self.observed):
+            stored = self.observed.read(band, tile.padded(self.margin), steps)
+            present = np.flatnonzero([not is_missing(plane).all() for plane in stored])
+            # A copy, so that the absent passes' memory is freed.
+            kept = stored if len(present) == len(stored) else stored[present]
+            for step, plane in zip((present + steps.start).tolist(), kept, strict=True):
+                planes[step] = self._corrected(band, step, plane)
+        return planes
+
+    def _corrected(self, name: str, step: int, stored: NDArray[Any]) -> NDArray[Any]:
+        levels = self.levels.get(name)
+        level = levels[self.observed.coordinates["orbit"][step]] if levels else 0
+        if not level and not self.despeckle:
+            return stored
+        band = self.observed.band(name)
+        decibels = decode(stored, band)
+        if self.despeckle:
+            decibels = to_decibels(refined_lee(np.exp(decibels * np.float32(np.log(10) / 10))))
+        return encode(decibels - np.float32(level), band)
+
+    def _index(self, name: str, inputs: dict[str, Planes]) -> Planes:
+        bands = [self.observed.band(band) for band in INDEX_INPUTS[name]]
+        planes = {}
+        for step in set.intersection(*(set(inputs[band.name]) for band in bands)):
+            values = {band.name: decode(inputs[band.name][step], band) for band in bands}
+            planes[step] = encode(compute_index(name, values), self.observed.band(name))
+        return planes
+
+
+def read_corrected(
+    observed: Series, prepared: Series, source: Source, band: str, rows: ArrayLike, cols: ArrayLike
+) -> NDArray[Any]:
+    """The (time, n) stored numbers from which these pixels of `prepared` were made."""
+    corrected = Corrected.of(observed, source, prepared.notes["orbit_levels"])
+    rows, cols = np.asarray(rows, np.int64), np.asarray(cols, np.int64)
+    stored = observed.band(band)
+    values = np.full((len(observed.times), len(rows)), stored.missing, stored.dtype)
+    for tile, members in by_tile(observed.grid, rows, cols):
+        [planes] = corrected.read([band], tile)
+        for step, plane in planes.items():
+            values[step, members] = plane[rows[members] - tile.row, cols[members] - tile.col]
+    return values
