@@ -14,9 +14,8 @@ from odc.geo.geobox import GeoBox
 from pyproj import CRS
 from shapely.geometry.base import BaseGeometry
 
+from cubemap.sensors import NO_CLASS as NO_CLASS
 from cubemap.window import Window
-
-NO_CLASS = 255
 
 
 @dataclass(frozen=True)
@@ -72,6 +71,15 @@ class Grid:
             return np.ones(window.shape, bool)
         near = self._region_in_pixels.intersection(pixel_box(window.padded(1)))
         return burn([near], window) >= 0
+
+    def project(self, geometries: Any) -> NDArray[np.object_]:
+        """A GeoSeries as an array of geometries in the grid's CRS."""
+        shapes = geometries.to_crs(self.crs).to_numpy()
+        if not self.geobox.geographic:
+            return shapes
+        middle, _ = self.geobox.transform * (self.window.width / 2, 0)
+        # Across the date line, the grid's longitudes run past 180.
+        return shapely.transform(shapes, lambda xy: xy - np.round((xy - middle) / 360) * (360, 0))
 
     def to_pixels(self, geometry: Any) -> Any:
         """Geometries in the grid's CRS, with x as columns and y as rows."""

@@ -14,9 +14,13 @@ IMAGE: Sensor = "image"
 MISSING = -32768
 """A missing value in int16. In float32 it is NaN."""
 
+NO_CLASS = 255
+"""A pixel without a class or a label."""
+
 POLARISATIONS = ("vv", "vh", "hh", "hv")
 REFLECTANCES = ("B01", "B02", "B03", "B04", "B05", "B06", "B07", "B08", "B8A", "B09", "B11", "B12")
 SCENE_CLASSES = "SCL"
+RADAR_MASK = "mask"
 
 INDEX_INPUTS = {
     "NDVI": ("B08", "B04"),

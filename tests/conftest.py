@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -37,3 +38,10 @@ def cluster():
 @pytest.fixture
 def runner(cluster, tmp_path):
     return Runner(Folder.at(tmp_path / "out"), cluster)
+
+
+@pytest.fixture
+def short_tmp_path():
+    """For Ray's sockets, whose paths may have about 100 bytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)

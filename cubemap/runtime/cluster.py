@@ -57,14 +57,17 @@ class Cluster:
     @property
     def cpus(self) -> int:
         """How many tasks may run at once. It grows when nodes join."""
-        self.start()
-        available = max(int(sys.modules["ray"].cluster_resources().get("CPU", 0)), 1)
+        available = max(self._resource("CPU"), 1)
         return min(self.workers or available, available)
 
     @property
     def gpus(self) -> int:
-        self.start()
-        return int(sys.modules["ray"].cluster_resources().get("GPU", 0))
+        return self._resource("GPU")
+
+    @property
+    def most_tasks(self) -> int:
+        """Tasks to keep in flight: one more waits for each CPU, unless `workers` holds it back."""
+        return 2 * self.cpus if self.cpus >= self._resource("CPU") else self.cpus
 
     @property
     def expected_cpus(self) -> int:
@@ -72,6 +75,10 @@ class Cluster:
         if _is_running() or "RAY_ADDRESS" in os.environ:
             return self.cpus
         return self.workers or os.cpu_count() or 1
+
+    def _resource(self, name: str) -> int:
+        self.start()
+        return int(sys.modules["ray"].cluster_resources().get(name, 0))
 
     def _init(self, **options: object) -> None:
         import ray

@@ -7,6 +7,7 @@ import pickle
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -14,8 +15,7 @@ from cubemap.errors import CubemapError
 from cubemap.runtime.cluster import Cluster
 
 ATTEMPTS = 2
-TASKS_IN_FLIGHT_PER_CPU = 2
-BLOCKS_PER_ACTOR = 256
+BLOCKS_PER_WORKER = 256
 WORKER_DIED = "A worker died each time it tried this work"
 
 
@@ -70,7 +70,7 @@ def on_dask(
     waiting, flying = iter(units), {}
     try:
         while True:
-            room = at_most or TASKS_IN_FLIGHT_PER_CPU * cluster.cpus
+            room = at_most or cluster.most_tasks
             for unit in islice(waiting, max(room - len(flying), 0)):
                 task = dask.delayed(_attempt_shared)(_Sealed(shared, unit))
                 [ref] = ray_dask_get(dict(task.dask), [task.key], ray_persist=True)
@@ -96,42 +96,51 @@ class _Sealed:
 
 
 def _attempt_shared(sealed: _Sealed) -> Outcome:
-    import ray
-
-    return attempt(ray.get(sealed.work), sealed.unit)
+    return attempt(_fetch(sealed.work), sealed.unit)
 
 
 def on_ray_data(
-    cluster: Cluster, work: Work, units: Sequence[Unit], *, gpus: int = 0
+    cluster: Cluster,
+    work: Work,
+    units: Sequence[Unit],
+    *,
+    actors: bool = True,
+    gpus: int | None = 0,
 ) -> Iterator[Outcome]:
-    """Ray Data hands the units to actors, which each hold one copy of `work`.
+    """Ray Data fans the units out to workers that each hold one copy of `work`.
 
-    With `gpus`, there are that many actors with a GPU each. An actor works on two units at once,
-    so that it reads one while it computes the other.
+    Actors suit work that is slow to load. Each has two units under way, and one of `gpus` GPUs;
+    None takes all that the cluster has. Without actors, the workers that are warm do the work.
     """
     cluster.start()
     import ray.data
 
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
-    context.enable_auto_log_stats = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    actors = min(gpus or cluster.cpus, len(units))
-    outcomes = ray.data.from_items(
+    gpus = cluster.gpus if gpus is None else gpus
+    size = min(gpus or cluster.cpus, len(units))
+    items = ray.data.from_items(
         [{"unit": pickle.dumps(unit)} for unit in units],
-        override_num_blocks=min(len(units), BLOCKS_PER_ACTOR * actors),
-    ).map(
-        _Actor,
-        fn_constructor_args=(ray.put(work),),
-        compute=ray.data.ActorPoolStrategy(
-            min_size=1, initial_size=actors, max_size=actors, enable_true_multi_threading=True
-        ),
-        num_cpus=1,
-        num_gpus=1 if gpus else 0,
-        max_concurrency=2,
-        max_restarts=ATTEMPTS,
-        max_task_retries=ATTEMPTS,
+        override_num_blocks=min(len(units), BLOCKS_PER_WORKER * size),
     )
+    holder = _Holder(ray.put(work))
+    if actors:
+        outcomes = items.map(
+            _Holder,
+            fn_constructor_args=(holder.work,),
+            compute=ray.data.ActorPoolStrategy(
+                min_size=1, initial_size=size, max_size=size, enable_true_multi_threading=True
+            ),
+            num_cpus=1,
+            num_gpus=1 if gpus else 0,
+            max_concurrency=2,
+            max_restarts=ATTEMPTS,
+            max_task_retries=ATTEMPTS,
+        )
+    else:
+        compute = ray.data.TaskPoolStrategy(size=cluster.workers)
+        outcomes = items.map(holder.__call__, compute=compute, max_retries=ATTEMPTS)
     try:
         for row in outcomes.iter_rows():
             yield Outcome(**row)
@@ -139,11 +148,19 @@ def on_ray_data(
         yield Outcome("one of its tiles", f"{WORKER_DIED}: {error}")
 
 
-class _Actor:
-    def __init__(self, work: Any) -> None:
-        import ray
+class _Holder:
+    """Refers to a step's work in Ray's object store."""
 
-        self.work = ray.get(work)
+    def __init__(self, work: Any) -> None:
+        self.work = work
 
     def __call__(self, row: dict[str, bytes]) -> dict[str, str]:
-        return asdict(attempt(self.work, pickle.loads(row["unit"])))
+        return asdict(attempt(_fetch(self.work), pickle.loads(row["unit"])))
+
+
+@lru_cache(maxsize=1)
+def _fetch(reference: Any) -> Work:
+    """A worker keeps its copy of a step's work, with whatever that has loaded."""
+    import ray
+
+    return ray.get(reference)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -70,8 +71,11 @@ class Folder:
 
     def clear(self) -> None:
         """Delete every file below this folder."""
-        store, prefix = self._object("")
-        obstore.delete(store, [prefix + name for name in self.names()])
+        if "://" in self.location:
+            store, prefix = self._object("")
+            obstore.delete(store, [prefix + name for name in self.names()])
+        elif Path(self.location).exists():
+            shutil.rmtree(self.location)  # zarr would take an empty folder for a broken array.
 
     def zarr_store(self) -> Any:
         """A store rooted here, so that zarr writes nothing in the folders above."""

@@ -1,0 +1,1 @@
+"""cubemap beside the fastest ready-made tools, timed in the same run."""

@@ -1,0 +1,22 @@
+import click
+
+from cubemap.commands import set_option, workers_option
+from cubemap.stages import STAGES
+
+
+@click.command("run")
+@click.argument("job", type=click.Path())
+@click.option(
+    "--until", type=click.Choice(STAGES), default="publish", help="The last stage to run."
+)
+@set_option
+@workers_option
+def command(job: str, until: str, overrides: tuple[str, ...], workers: int | None) -> None:
+    """Run or resume a job."""
+    from cubemap.job.load import load_job
+
+    settings = load_job(job, overrides)  # A slip in the file is refused before the slow imports.
+    from cubemap.pipeline import run
+
+    run(settings, until=until, workers=workers)
+    click.echo(settings.output)

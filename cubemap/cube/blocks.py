@@ -1,0 +1,169 @@
+"""A worker's part in building the cube: a few passes over one block of tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from rasterio.io import DatasetReader
+
+from cubemap.catalog.access import Access
+from cubemap.catalog.scenes import Asset, Scene
+from cubemap.cube import radiometry
+from cubemap.cube.encoding import decode, encode
+from cubemap.cube.indices import compute_index
+from cubemap.cube.masks import unusable_optical
+from cubemap.cube.mosaic import Mosaic, SceneError
+from cubemap.cube.series import Series
+from cubemap.errors import CubemapError
+from cubemap.sensors import IMAGE, INDEX_INPUTS, OPTICAL, RADAR, SCENE_CLASSES, measured_bands
+from cubemap.window import Window
+
+Stored = NDArray[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class BlockTask:
+    """The slots from `first_slot` on. A slot whose scenes are None is already right."""
+
+    window: Window
+    first_slot: int
+    scenes: tuple[tuple[Scene, ...] | None, ...]
+    fingerprints: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockWriter:
+    """`cloud_margin` is in pixels. `threads` files are read at once."""
+
+    series: Series
+    access: Access
+    cloud_margin: float
+    skip_bad_scenes: bool
+    threads: int
+
+    def __call__(self, task: BlockTask) -> dict[str, Any]:
+        """Store the block. Return each slot's fingerprint, and why scenes were skipped."""
+        slots = slice(task.first_slot, task.first_slot + len(task.scenes))
+        skipped: dict[str, str] = {}
+        while True:
+            try:
+                block = self._read(task, slots, skipped)
+                break
+            except SceneError as error:
+                if not self.skip_bad_scenes:
+                    raise CubemapError(
+                        f"{error}\nTo go on without the scene {error.scene}, "
+                        f"set sources.{self.series.source}.skip_bad_scenes: true."
+                    ) from None
+                skipped[error.scene] = str(error)
+        for name, values in block.items():
+            self.series.write(name, task.window, values, slots)
+        whole = [not any(scene.id in skipped for scene in each or ()) for each in task.scenes]
+        marks = [mark if ok else None for mark, ok in zip(task.fingerprints, whole, strict=True)]
+        return {"slots": marks, "skipped": skipped}
+
+    @property
+    def _measured(self) -> tuple[str, ...]:
+        return measured_bands(self.series.sensor, (band.name for band in self.series.bands))
+
+    def _read(self, task: BlockTask, slots: slice, skipped: dict[str, str]) -> dict[str, Stored]:
+        window, shape = task.window, (len(task.scenes), *task.window.shape)
+        block = {
+            band.name: self.series.read(band.name, window, slots)
+            if None in task.scenes
+            else np.empty(shape, band.dtype)
+            for band in self.series.bands
+        }
+        passes = [
+            ([scene for scene in scenes if scene.id not in skipped], _step(block, step))
+            for step, scenes in enumerate(task.scenes)
+            if scenes is not None
+        ]
+        # A photograph's bands share a file. A satellite's are fetched side by side.
+        is_image = self.series.sensor == IMAGE
+        groups = [self._measured] if is_image else [(band,) for band in self._measured]
+        outside = ~self.series.grid.inside(window)
+        with ThreadPoolExecutor(self.threads) as pool:
+            masks = [pool.submit(self._unusable, scenes, window) for scenes, _ in passes]
+            reads = [
+                pool.submit(self._fill, scenes, bands, window, out)
+                for scenes, out in passes
+                for bands in groups
+            ]
+            try:
+                for read in reads:
+                    read.result()
+                for mask, (_, out) in zip(masks, passes, strict=True):
+                    self._finish(out, outside | mask.result())
+            finally:
+                pool.shutdown(cancel_futures=True)
+        return block
+
+    def _mosaic(self, measure: radiometry.Measure, *, average: bool = True) -> Mosaic:
+        return Mosaic(self.series.grid.geobox, self.access, measure, average)
+
+    def _fill(
+        self, scenes: list[Scene], bands: Sequence[str], window: Window, out: dict[str, Stored]
+    ) -> None:
+        measure = {
+            RADAR: radiometry.power,
+            OPTICAL: radiometry.reflectance,
+            IMAGE: partial(_image_numbers, self.series.bands[0].dtype),
+        }[self.series.sensor]
+        mosaic = self._mosaic(measure).read(scenes, bands, window)
+        for name, values in zip(bands, mosaic, strict=True):
+            for row in range(0, window.height, 32):  # A few rows at a time stay in the CPU's cache.
+                rows = values[row : row + 32]
+                rows = radiometry.to_decibels(rows) if self.series.sensor == RADAR else rows
+                out[name][row : row + 32] = encode(rows, self.series.band(name))
+
+    def _unusable(self, scenes: list[Scene], window: Window) -> NDArray[np.bool_] | np.bool_:
+        if self.series.sensor != OPTICAL:
+            return np.False_
+        padded = window.padded(int(self.cloud_margin))
+        [classes] = self._mosaic(_scene_classes, average=False).read(
+            scenes, [SCENE_CLASSES], padded
+        )
+        return unusable_optical(classes, self.cloud_margin)[window.within(padded)]
+
+    def _finish(self, out: dict[str, Stored], unusable: NDArray[np.bool_]) -> None:
+        """Mask one pass, and add its indices."""
+        if unusable.any():
+            for name in self._measured:
+                np.putmask(out[name], unusable, self.series.band(name).missing)
+        for band in self.series.bands:
+            if band.name not in self._measured:
+                inputs = {
+                    name: decode(out[name], self.series.band(name))
+                    for name in INDEX_INPUTS[band.name]
+                }
+                out[band.name][:] = encode(compute_index(band.name, inputs), band)
+
+
+def _step(block: dict[str, Stored], step: int) -> dict[str, Stored]:
+    return {name: values[step] for name, values in block.items()}
+
+
+def _scene_classes(
+    dataset: DatasetReader, assets: Sequence[Asset], window: Window
+) -> radiometry.Values:
+    classes = radiometry.numbers(dataset, assets, window)
+    classes[classes == 0] = np.nan  # Not all headers declare it, and a neighbour may fill it.
+    return classes
+
+
+def _image_numbers(
+    stored_as: str, dataset: DatasetReader, assets: Sequence[Asset], window: Window
+) -> radiometry.Values:
+    if (np.dtype(dataset.dtypes[0]).itemsize == 1) != (stored_as == "int16"):
+        raise CubemapError(
+            f"{assets[0].href} holds {dataset.dtypes[0]} values, but the source mixes 8-bit files "
+            "with deeper ones, whose numbers mean something else. Convert them to one type."
+        )
+    return radiometry.numbers(dataset, assets, window)

@@ -1,0 +1,145 @@
+"""Choose a job's grid: the scenes' own where they share one, else a local equal-area one."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import shapely
+from affine import Affine
+from odc.geo.geobox import GeoBox
+from pyproj import CRS
+from pyproj.exceptions import CRSError
+
+from cubemap.catalog.access import Access, ReadError
+from cubemap.catalog.find import Inventory
+from cubemap.catalog.scenes import Scene
+from cubemap.cube.mosaic import file_grid
+from cubemap.cube.resampling import FileGrid
+from cubemap.errors import CubemapError
+from cubemap.grid import Grid, metres_per_unit
+from cubemap.inputs.region import Region
+from cubemap.job.schema import GridSettings
+from cubemap.lonlat import centre_lonlat, to_lonlat
+from cubemap.sensors import measured_bands
+
+HEADERS_PER_SOURCE = 24
+MOST_PIXELS_A_SIDE = 1_000_000
+
+
+def choose_grid(
+    settings: GridSettings, region: Region | None, inventories: Iterable[Inventory]
+) -> Grid:
+    """Without a region, the grid covers the files."""
+    files = [file for each in inventories for file in _headers(each, every=region is None)]
+    region = region or _covered(files)
+    crs = _crs(settings, region, files)
+    own = [file for file in files if _is_in(file, crs) and file.transform.is_rectilinear]
+    finest = min(_pixel_metres(file) for file in files) / metres_per_unit(crs)
+    if len(own) == len(files):
+        finest = min(abs(file.transform.a or file.transform.b) for file in own)
+    resolution = settings.resolution or float(f"{finest:.12g}")
+    outline = region.in_crs(crs)
+    geobox = _covering(outline.bounds, crs, resolution, _anchor(own, resolution))
+    return Grid(geobox, settings.tile, outline)
+
+
+def distinct_scenes(inventory: Inventory) -> list[Scene]:
+    """One scene for each footprint."""
+    scenes = (scene for each in inventory.passes for scene in each.scenes)
+    return list({(scene.crs, scene.footprint.wkb): scene for scene in scenes}.values())
+
+
+def _headers(inventory: Inventory, *, every: bool) -> list[FileGrid]:
+    """The grids of a spread of files. An unreadable file is left for the cube stage to name."""
+    scenes = [scene for each in inventory.passes for scene in each.scenes]
+    chosen = distinct_scenes(inventory)
+    if not every:
+        by_crs = list({scene.crs: scene for scene in chosen}.values())
+        spread = chosen[:: math.ceil(len(chosen) / HEADERS_PER_SOURCE)]
+        chosen = list({scene.id: scene for scene in by_crs + spread}.values())
+    bands = measured_bands(inventory.sensor, inventory.bands)
+    wanted = [(scene, bands[0]) for scene in chosen] + [(chosen[0], band) for band in bands[1:]]
+    with ThreadPoolExecutor(inventory.access.connections or 8) as pool:
+        found = list(pool.map(lambda each: _header(inventory.access, *each), wanted))
+    if not all(isinstance(each, FileGrid) for each in found):
+        spare = next((scene for scene in scenes if scene is not chosen[0]), chosen[0])
+        found += [_header(inventory.access, spare, band) for band in bands]
+    if grids := [each for each in found if isinstance(each, FileGrid)]:
+        return grids
+    raise next(each for each in found if isinstance(each, ReadError))
+
+
+def _header(access: Access, scene: Scene, band: str) -> FileGrid | ReadError:
+    href = scene.assets[band].href
+    try:
+        return access.read(href, lambda dataset: file_grid(dataset, href, scene.crs))
+    except ReadError as error:
+        return error
+
+
+def _is_in(file: FileGrid, crs: str) -> bool:
+    return file.crs == crs or CRS(file.crs).equals(CRS(crs), ignore_axis_order=True)
+
+
+def _pixel_metres(file: FileGrid) -> float:
+    return math.hypot(file.transform.b, file.transform.e) * metres_per_unit(file.crs)
+
+
+def _covered(files: Sequence[FileGrid]) -> Region:
+    outlines = [GeoBox(file.shape, file.transform, None).extent.geom for file in files]
+    if all(_is_in(file, files[0].crs) for file in files):
+        return Region.of(shapely.union_all(outlines), files[0].crs)
+    pairs = zip(outlines, files, strict=True)
+    union = shapely.union_all([to_lonlat(outline, file.crs) for outline, file in pairs])
+    return Region(union, "EPSG:4326", union)
+
+
+def _crs(settings: GridSettings, region: Region, files: Sequence[FileGrid]) -> str:
+    if settings.crs:
+        try:
+            return CRS(settings.crs).to_wkt()
+        except CRSError:
+            raise CubemapError(
+                f"grid.crs '{settings.crs}' is not a known CRS. Write a code such as EPSG:32649."
+            ) from None
+    shared = files[0].crs
+    wants_metres = (settings.resolution or 0) > 0.01 or np.ptp(region.lonlat.bounds[::2]) > 180
+    if all(_is_in(file, shared) for file in files) and not (
+        CRS(shared).is_geographic and wants_metres
+    ):
+        return shared
+    longitude, latitude = (round(degrees, 1) for degrees in centre_lonlat(region.lonlat))
+    return CRS(proj="laea", lon_0=longitude, lat_0=latitude, datum="WGS84", units="m").to_wkt()
+
+
+def _anchor(files: Sequence[FileGrid], resolution: float) -> tuple[float, float]:
+    """A pixel corner, such that as many of the finest files as possible need no resampling."""
+    if not files:
+        return 0, 0
+    finest = min(_pixel_metres(file) for file in files)
+    corners = [file.transform * (0, 0) for file in files if _pixel_metres(file) < finest * 1.001]
+    phases = [tuple(round(each / resolution % 1, 3) % 1 for each in corner) for corner in corners]
+    commonest = Counter(sorted(phases)).most_common(1)[0][0]
+    return min(corner for corner, phase in zip(corners, phases, strict=True) if phase == commonest)
+
+
+def _covering(
+    bounds: Sequence[float], crs: str, resolution: float, anchor: tuple[float, float]
+) -> GeoBox:
+    """The pixels whose centres lie within `bounds`."""
+    edges = (np.reshape(bounds, (2, 2)) - anchor) / resolution
+    (west, south), (east, north) = np.round(edges)
+    width, height = east - west, north - south
+    if not 1 <= min(width, height) <= max(width, height) <= MOST_PIXELS_A_SIDE:
+        units = CRS(crs).axis_info[0].unit_name
+        raise CubemapError(
+            f"At a resolution of {resolution:g} {units}s the region is {width:,.0f} x "
+            f"{height:,.0f} pixels, and a side must have 1 to {MOST_PIXELS_A_SIDE:,}. "
+            f"Check the region, and that grid.resolution is in {units}s."
+        )
+    left, top = anchor[0] + west * resolution, anchor[1] + north * resolution
+    return GeoBox((int(height), int(width)), Affine(resolution, 0, left, 0, -resolution, top), crs)

@@ -1,0 +1,148 @@
+"""Divide the reading of one source into units of work. Nothing here reads a pixel."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property, reduce
+from operator import or_
+
+import numpy as np
+import shapely
+from shapely.geometry.base import BaseGeometry
+
+from cubemap.catalog.find import Inventory
+from cubemap.catalog.scenes import Pass, Scene
+from cubemap.cube.series import EPOCH, Series, find_series
+from cubemap.errors import CubemapError
+from cubemap.grid import Grid, pixel_box
+from cubemap.job.sources import Source
+from cubemap.lonlat import from_lonlat
+from cubemap.runtime.fingerprints import fingerprint
+from cubemap.runtime.storage import Folder
+from cubemap.sensors import IMAGE, RADAR, Band, measured_bands, sentinel_band
+from cubemap.window import Window
+
+BLOCK = 2048
+"""Files are read in blocks of about this many pixels a side. A file's own blocks seldom line up
+with the tiles, and each one that an edge cuts is fetched and decoded twice."""
+FOOTPRINT_SLACK = 0.02
+"""Catalogs simplify footprints, so each grows by this share of its width."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourcePlan:
+    """`passes` are in the order of their slots in `series`."""
+
+    series: Series
+    source: Source
+    inventory: Inventory
+    passes: tuple[Pass, ...]
+
+    @property
+    def cloud_margin(self) -> float:
+        """In pixels."""
+        return round(self.source.cloud_margin_m / self.series.grid.resolution_m, 6)
+
+    @cached_property
+    def blocks(self) -> list[Window]:
+        """Whole tiles, each block cut down to those that meet the region."""
+        grid = self.series.grid
+        size = max(BLOCK // grid.tile, 1) * grid.tile
+        tiles = defaultdict(list)
+        for tile in grid.tiles:
+            tiles[tile.row // size, tile.col // size].append(tile)
+        return [reduce(or_, each) for each in tiles.values()]
+
+    def scenes_over(self, window: Window) -> list[tuple[Scene, ...]]:
+        """For each slot, the scenes that may have pixels in `window`."""
+        found: list[list[Scene]] = [[] for _ in self.passes]
+        reach = pixel_box(window.padded(math.ceil(self.cloud_margin)))
+        for index in sorted(self._index.query(reach, predicate="intersects")):
+            slot, scene = self._scenes[index]
+            found[slot].append(scene)
+        return [tuple(scenes) for scenes in found]
+
+    def slot_fingerprint(self, scenes: Sequence[Scene]) -> str:
+        return fingerprint(self._settings, [self._digests[id(scene)] for scene in scenes])
+
+    @cached_property
+    def orbit_cover(self) -> dict[str, BaseGeometry]:
+        """The footprint of each radar orbit, in pixel coordinates."""
+        shapes = defaultdict(list)
+        for (slot, _), footprint in zip(self._scenes, self._footprints, strict=True):
+            shapes[self.passes[slot].orbit].append(footprint)
+        orbits = shapes if self.series.sensor == RADAR else {}
+        return {orbit: shapely.union_all(each) for orbit, each in orbits.items()}
+
+    @cached_property
+    def _scenes(self) -> list[tuple[int, Scene]]:
+        return [(slot, scene) for slot, each in enumerate(self.passes) for scene in each.scenes]
+
+    @cached_property
+    def _footprints(self) -> list[BaseGeometry]:
+        grid = self.series.grid
+        distinct = {scene.footprint for _, scene in self._scenes}
+        in_pixels = {each: grid.to_pixels(from_lonlat(each, grid.crs)) for each in distinct}
+        return [in_pixels[scene.footprint] for _, scene in self._scenes]
+
+    @cached_property
+    def _index(self) -> shapely.STRtree:
+        slack = 2 + FOOTPRINT_SLACK * np.sqrt(shapely.area(self._footprints))
+        return shapely.STRtree(shapely.buffer(self._footprints, slack, quad_segs=1))
+
+    @cached_property
+    def _settings(self) -> str:
+        series = self.series
+        return fingerprint(series.grid, series.sensor, series.bands, self.cloud_margin)
+
+    @cached_property
+    def _digests(self) -> dict[int, str]:
+        return {id(scene): fingerprint(scene.assets) for _, scene in self._scenes}
+
+
+def plan_source(
+    output: Folder, name: str, source: Source, inventory: Inventory, grid: Grid
+) -> SourcePlan:
+    stored = find_series(output, "observed", name)
+    passes = _in_slots(inventory.passes, stored.times if stored else ())
+    orbits = {"orbit": [each.orbit for each in passes]} if inventory.sensor == RADAR else {}
+    series = Series(
+        output=output,
+        level="observed",
+        source=name,
+        sensor=inventory.sensor,
+        grid=grid,
+        bands=_bands(inventory),
+        times=tuple(each.time or EPOCH for each in passes),
+        coordinates=orbits,
+    )
+    if not grid.tiles:
+        raise CubemapError(
+            f"No pixel's centre lies in the region at a resolution of {grid.resolution:g}. "
+            "Choose a finer grid.resolution or a larger region."
+        )
+    return SourcePlan(series=series, source=source, inventory=inventory, passes=passes)
+
+
+def _in_slots(passes: Sequence[Pass], stored: Sequence[datetime]) -> tuple[Pass, ...]:
+    """A stored pass keeps its slot. New ones take the slots of those that are gone, then append."""
+    by_time = {each.time or EPOCH: each for each in passes}
+    known = set(stored)
+    new = (each for time, each in by_time.items() if time not in known)
+    slots = [by_time.get(time) or next(new, None) for time in stored]
+    return (*filter(None, slots), *new)
+
+
+def _bands(inventory: Inventory) -> tuple[Band, ...]:
+    """The job's bands and the inputs of its indices."""
+    names = {*inventory.bands, *measured_bands(inventory.sensor, inventory.bands)}
+    if inventory.sensor != IMAGE:
+        return tuple(sentinel_band(name) for name in sorted(names))
+    asset = inventory.passes[0].scenes[0].assets[inventory.bands[0]]
+    dtype = inventory.access.read(asset.href, lambda dataset: dataset.dtypes[0])
+    is_8_bit = np.dtype(dtype).itemsize == 1
+    return tuple(Band(name, "int16" if is_8_bit else "float32") for name in inventory.bands)

@@ -1,0 +1,124 @@
+"""From the numbers in a file to what they measure, as float32 with NaN where missing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.io import DatasetReader
+
+from cubemap.catalog.scenes import Asset
+from cubemap.errors import CubemapError
+from cubemap.window import Window
+
+Values = NDArray[np.float32]
+Measure = Callable[[DatasetReader, Sequence[Asset], Window], Values]
+"""Reads bands of one file as (band, y, x)."""
+
+LOWEST_DECIBELS = -100
+"""Below this, a radar number is a fill value that the file does not declare."""
+HIGHEST_MEDIAN_POWER = 10
+ENOUGH_PIXELS = 100
+
+
+def numbers(dataset: DatasetReader, assets: Sequence[Asset], window: Window) -> Values:
+    """The file's own numbers, less its nodata, the catalog's, and what its mask or alpha hides."""
+    indexes = [asset.index for asset in assets]
+    area = ((window.row, window.bottom), (window.col, window.right))
+    raw = dataset.read(indexes, window=area)
+    values = raw.astype(np.float32, copy=False)
+    fills = np.zeros(raw.shape, bool)
+    for band, fill, asset in zip(raw, fills, assets, strict=True):
+        for nodata in {dataset.nodatavals[asset.index - 1], asset.nodata} - {None}:
+            fill |= band == nodata
+    if raw.dtype == np.uint8:
+        # In a photograph, one channel at 0 or 255 is a colour. All of them are nodata.
+        fills = np.broadcast_to(fills.all(axis=0), raw.shape)
+    if fills.any():
+        values[fills] = np.nan
+    if (hidden := _hidden(dataset, indexes, area)) is not None:
+        values[:, hidden] = np.nan
+    return values
+
+
+def reflectance(dataset: DatasetReader, assets: Sequence[Asset], window: Window) -> Values:
+    values = numbers(dataset, assets, window)
+    values[values == 0] = np.nan
+    if np.dtype(dataset.dtypes[0]).kind == "f" and not (values > 10).any():
+        return values  # Already reflectance: the numbers of L2A run to thousands.
+    values += np.float32([[[asset.dn_offset]] for asset in assets])
+    values *= np.float32(1e-4)
+    return values
+
+
+def power(dataset: DatasetReader, assets: Sequence[Asset], window: Window) -> Values:
+    """Linear backscatter. The pixels themselves tell whether the file holds that or dB."""
+    [asset] = assets
+    values = _scaled(numbers(dataset, assets, window), dataset, asset)
+    if _holds_decibels(values[0], dataset, asset):
+        values[(values == 0) | (values < LOWEST_DECIBELS)] = np.nan
+        values *= np.float32(np.log(10) / 10)
+        return np.exp(values, out=values)
+    if not np.fmin.reduce(values, axis=None) > 0:
+        values[values <= 0] = np.nan
+    return values
+
+
+def to_decibels(linear: Values) -> Values:
+    np.log(linear, out=linear)  # NumPy vectorises log on more CPUs than log10.
+    linear *= np.float32(10 / np.log(10))
+    return linear
+
+
+def _hidden(dataset: DatasetReader, indexes: list[int], area: Any) -> NDArray[np.bool_] | None:
+    kinds = enumerate(dataset.colorinterp, 1)
+    alphas = [index for index, kind in kinds if kind == ColorInterp.alpha and index not in indexes]
+    if alphas:
+        return dataset.read(alphas[0], window=area) == 0
+    if dataset.mask_flag_enums[indexes[0] - 1] == [MaskFlags.per_dataset]:
+        return dataset.read_masks(indexes[0], window=area) == 0
+    return None
+
+
+def _scaled(values: Values, dataset: DatasetReader, asset: Asset) -> Values:
+    scale, offset = dataset.scales[asset.index - 1], dataset.offsets[asset.index - 1]
+    return values if (scale, offset) == (1, 0) else values * np.float32(scale) + np.float32(offset)
+
+
+def _holds_decibels(values: Values, dataset: DatasetReader, asset: Asset) -> bool:
+    """Land is mostly below -1 in dB, and between 0 and 1 in power.
+
+    A window that shows neither plainly, such as a bright town, is judged by the whole file.
+    """
+    seen = _measured(values[:: len(values) // 64 + 1, :: values.shape[1] // 64 + 1])
+    seen = seen[seen >= LOWEST_DECIBELS]
+    if seen.size >= ENOUGH_PIXELS:
+        if np.median(seen) < -1:
+            return True
+        if seen.min() > 0 and np.median(seen) < 1:
+            return False
+    if not _measured(values).size:
+        return False
+    shape = (min(dataset.height, 512), min(dataset.width, 512))
+    whole = dataset.read(asset.index, out_shape=shape, masked=True).astype(np.float32)
+    seen = _measured(_scaled(whole.filled(np.nan), dataset, asset))
+    return _judge(seen if seen.size else _measured(values), asset)
+
+
+def _measured(values: Values) -> Values:
+    return values[np.isfinite(values) & (values != 0)]
+
+
+def _judge(seen: Values, asset: Asset) -> bool:
+    plausible = seen[seen >= LOWEST_DECIBELS]
+    if plausible.size and np.mean(plausible < -1) > 0.05:
+        return True
+    is_all_fill = not plausible.size and np.unique(seen).size == 1
+    if is_all_fill or (plausible.size and np.median(plausible) < HIGHEST_MEDIAN_POWER):
+        return False
+    raise CubemapError(
+        f"{asset.href} has a median of {np.median(seen):g}, which is neither linear power nor dB. "
+        "It may hold GRD amplitudes or scaled integers. Use terrain-corrected backscatter, "
+        "such as the collection sentinel-1-rtc, or store the scale in the file."
+    )

@@ -1,0 +1,202 @@
+"""Move a file's pixels onto the job's grid, with the same result for any window.
+
+GDAL's warper approximates the transformation along the rows of each window, so its result
+depends on the window. Here the transformation is exact on a mesh anchored to the grid, and
+bilinear between the mesh's nodes. One mesh serves every file in the same CRS.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from affine import Affine
+from numba import njit
+from numpy.typing import NDArray
+from odc.geo.geobox import GeoBox
+from pyproj import CRS, Transformer
+
+from cubemap.window import Window
+
+MESH_STEP = 32
+AVERAGE_ABOVE = 1.1
+"""A grid pixel that spans more file pixels than this along an axis is their average."""
+TIE = 1e-6
+"""In file pixels. A centre on the edge between two pixels falls in the later one."""
+
+
+@dataclass(frozen=True)
+class FileGrid:
+    """Where a file's pixels lie. It may be rotated or south-up."""
+
+    crs: str
+    transform: Affine
+    shape: tuple[int, int]
+
+    @property
+    def window(self) -> Window:
+        return Window(0, 0, *self.shape)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Which pixels of a file (`source`) make a window of the grid (`target`)."""
+
+    target: Window
+    source: Window
+    mesh: NDArray[np.float64] | None
+
+    def apply(self, values: NDArray[np.float32], *, average: bool) -> NDArray[np.float32]:
+        """The (y, x) values of `source` on `target`. NaN is missing, and counts in no average."""
+        if self.mesh is None:
+            return values
+        placed = np.empty(self.target.shape, np.float32)
+        _resample(
+            values,
+            self.source.row,
+            self.source.col,
+            self.mesh,
+            self.target.row % MESH_STEP,
+            self.target.col % MESH_STEP,
+            average,
+            placed,
+        )
+        return placed
+
+
+def place(file: FileGrid, grid: GeoBox, window: Window) -> Placement | None:
+    """How to fill `window` from the file, or None if they do not meet."""
+    grid_crs = str(grid.crs)
+    relation = ~file.transform * grid.transform
+    shift = Affine.translation(round(relation.c), round(relation.f))
+    if _same_crs(file.crs, grid_crs) and _agree(relation, shift, max(grid.shape.yx)):
+        row, col = int(shift.f), int(shift.c)
+        target = window & Window(-row, -col, *file.shape)
+        source = Window(target.row + row, target.col + col, *target.shape)
+        return None if target.is_empty else Placement(target, source, None)
+    mesh = _mesh_in_file(file, grid_crs, grid.transform, window)
+    source = _span(mesh) & file.window
+    return None if source.is_empty else Placement(window, source, mesh)
+
+
+def _agree(first: Affine, second: Affine, size: int) -> bool:
+    """Whether two transforms differ by under a thousandth of a pixel anywhere in the grid."""
+    reach = (size, size, 1) * 2
+    return all(abs(a - b) * n < 1e-3 for a, b, n in zip(first[:6], second[:6], reach, strict=True))
+
+
+@lru_cache
+def _same_crs(first: str, second: str) -> bool:
+    return CRS(first).equals(CRS(second), ignore_axis_order=True)
+
+
+@lru_cache
+def _transformer(origin: str, destination: str) -> Transformer:
+    return Transformer.from_crs(origin, destination, always_xy=True)
+
+
+@lru_cache
+def _is_geographic(crs: str) -> bool:
+    return CRS(crs).is_geographic
+
+
+@lru_cache(maxsize=64)
+def _mesh(grid_crs: str, transform: Affine, window: Window, crs: str) -> tuple[NDArray, NDArray]:
+    """The mesh nodes around `window`, as x and y in `crs`."""
+    rows = np.arange(window.row // MESH_STEP, (window.bottom - 1) // MESH_STEP + 2) * MESH_STEP
+    cols = np.arange(window.col // MESH_STEP, (window.right - 1) // MESH_STEP + 2) * MESH_STEP
+    x, y = transform * tuple(np.meshgrid(cols, rows))
+    return (x, y) if _same_crs(crs, grid_crs) else _transformer(grid_crs, crs).transform(x, y)
+
+
+def _mesh_in_file(
+    file: FileGrid, grid_crs: str, transform: Affine, window: Window
+) -> NDArray[np.float64]:
+    """(2, y, x): the file's row and column at each node, NaN where the CRS does not reach."""
+    x, y = _mesh(grid_crs, transform, window, file.crs)
+    with np.errstate(invalid="ignore"):
+        if _is_geographic(file.crs):
+            middle, _ = file.transform * (file.shape[1] / 2, file.shape[0] / 2)
+            x = x - 360 * np.round((x - middle) / 360)
+        cols, rows = ~file.transform * (x, y)
+    mesh = np.stack([rows, cols])
+    return np.where(np.isfinite(mesh).all(axis=0), mesh, np.nan)
+
+
+def _span(mesh: NDArray[np.float64]) -> Window:
+    if np.isnan(mesh).all():
+        return Window(0, 0, 0, 0)
+    low, high = np.nanmin(mesh, axis=(1, 2)), np.nanmax(mesh, axis=(1, 2))
+    row, col = map(math.floor, low)
+    bottom, right = map(math.ceil, high)
+    return Window(row, col, bottom - row, right - col).padded(1)
+
+
+@njit(cache=True, nogil=True)
+def _resample(
+    values: NDArray[np.float32],
+    top: int,
+    left: int,
+    mesh: NDArray[np.float64],
+    first_row: int,
+    first_col: int,
+    average: bool,
+    out: NDArray[np.float32],
+) -> None:
+    height, width = values.shape
+    for row in range(out.shape[0]):
+        i, down = divmod(row + first_row, MESH_STEP)
+        along = (down + 0.5) / MESH_STEP
+        for j in range(mesh.shape[2] - 1):
+            y0, dy, rows_spanned = _across_cell(mesh[0], i, j, along)
+            x0, dx, cols_spanned = _across_cell(mesh[1], i, j, along)
+            start = j * MESH_STEP - first_col
+            cols = range(max(start, 0), min(start + MESH_STEP, out.shape[1]))
+            if math.isnan(dy):
+                for col in cols:
+                    out[row, col] = np.nan
+            elif average and max(rows_spanned, cols_spanned) > AVERAGE_ABOVE:
+                for col in cols:
+                    y, x = y0 + dy * (col - start), x0 + dx * (col - start)
+                    out[row, col] = _box_mean(values, top, left, y, x, rows_spanned, cols_spanned)
+            else:
+                for col in cols:
+                    r = math.floor(y0 + dy * (col - start) + TIE) - top
+                    c = math.floor(x0 + dx * (col - start) + TIE) - left
+                    out[row, col] = values[r, c] if 0 <= r < height and 0 <= c < width else np.nan
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _across_cell(
+    nodes: NDArray[np.float64], i: int, j: int, along: float
+) -> tuple[float, float, float]:
+    """A coordinate at a cell's first pixel centre, its step a pixel, and a pixel's extent in it."""
+    downwards = nodes[i + 1, j] - nodes[i, j]
+    west = nodes[i, j] + along * downwards
+    east = nodes[i, j + 1] + along * (nodes[i + 1, j + 1] - nodes[i, j + 1])
+    step = (east - west) / MESH_STEP
+    return west + step / 2, step, math.sqrt(step**2 + (downwards / MESH_STEP) ** 2)
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _box_mean(
+    values: NDArray[np.float32], top: int, left: int, y: float, x: float, rows: float, cols: float
+) -> float:
+    """The mean over a box centred at (y, x), each pixel weighted by its area in the box."""
+    north, south, west, east = y - rows / 2, y + rows / 2, x - cols / 2, x + cols / 2
+    first_col = max(math.floor(west + TIE), left)
+    last_col = min(math.ceil(east - TIE), left + values.shape[1])
+    total = weight = 0.0
+    for r in range(
+        max(math.floor(north + TIE), top), min(math.ceil(south - TIE), top + values.shape[0])
+    ):
+        tall = min(r + 1, south) - max(r, north)
+        for c in range(first_col, last_col):
+            value = values[r - top, c - left]
+            if not math.isnan(value):
+                area = tall * (min(c + 1, east) - max(c, west))
+                total += area * value
+                weight += area
+    return total / weight if weight > 0 else np.nan

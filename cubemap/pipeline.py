@@ -1,0 +1,114 @@
+"""A job, stage by stage."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from cubemap.assessment.stage import assess_map
+from cubemap.classify.stage import classify
+from cubemap.errors import CubemapError, suggestion
+from cubemap.job.load import load_job
+from cubemap.job.schema import Job
+from cubemap.models.bundle import Model
+from cubemap.parcels.stage import make_parcels
+from cubemap.products.stage import publish_products
+from cubemap.runtime.cluster import Cluster
+from cubemap.runtime.progress import say
+from cubemap.runtime.runner import Runner
+from cubemap.stages import STAGES
+from cubemap.stages.cubes import build_cube, prepare_cube, stack_of
+from cubemap.stages.preflight import Inputs, read_inputs
+from cubemap.stages.summary import describe_inputs
+from cubemap.stages.train import train
+
+SUMMARY = "summary.json"
+
+
+def run(
+    job: str | Path | Mapping[str, Any] | Job,
+    *,
+    until: str = "publish",
+    overrides: Iterable[str] = (),
+    workers: int | None = None,
+) -> dict[str, Any]:
+    """Run or resume a job, given as a file or a mapping, and return its summary.
+
+    `until` names the last stage to run, and each of `overrides` reads `key.path=value`.
+    """
+    if until not in STAGES:
+        raise CubemapError(f"There is no stage '{until}'. {suggestion(until, STAGES)}")
+    inputs = read_inputs(job if isinstance(job, Job) else load_job(job, overrides))
+    with Cluster(workers) as cluster:
+        runner = Runner(inputs.output, cluster)
+        summary = describe_inputs(inputs) | {"warnings": runner.warnings}
+        for finished in _stages(runner, inputs, summary, until):
+            if finished == until:
+                break
+    if finished == "publish":
+        return inputs.output.read_json(SUMMARY)
+    return _stop_early(runner, summary)
+
+
+def _stages(runner: Runner, inputs: Inputs, summary: dict[str, Any], until: str) -> Iterator[str]:
+    """Run the stages, add to `summary`, and yield each one's name when it is done."""
+    job = inputs.job
+    with runner.stage("cube"):
+        observed, summary["skipped_scenes"] = build_cube(runner, inputs)
+    yield "cube"
+
+    with runner.stage("prepare"):
+        prepared = prepare_cube(runner, inputs, observed)
+    yield "prepare"
+
+    if job.model is None:
+        return
+    with runner.stage("train"):
+        model = train(runner, inputs, prepared)
+        summary |= {"classes": model.classes, "validation": model.card.validation}
+        if until != "publish":
+            _keep_model(runner, model)
+    yield "train"
+
+    with runner.stage("classify"):
+        stack, versions = stack_of(prepared, model.card.features)
+        pixels = classify(runner, model, stack, versions, job.resources.gpus)
+    yield "classify"
+
+    with runner.stage("parcels"):
+        parcels = job.parcels and make_parcels(
+            runner, job.parcels, inputs.parcels, model, stack, versions, pixels
+        )
+        summary["parcels"] = parcels.summary if parcels else None
+        final = parcels.map if parcels else pixels
+    yield "parcels"
+
+    with runner.stage("assess"):
+        training = inputs.label_source.geometries if inputs.label_source else None
+        assessment = assess_map(runner, inputs.checks, final, pixels if parcels else None, training)
+        runner.warn(*assessment.pop("warnings"))
+        summary |= assessment
+    yield "assess"
+
+    with runner.stage("publish"):
+        publish_products(runner, job.products, final, pixels, parcels, model, summary)
+    yield "publish"
+
+
+def _stop_early(runner: Runner, summary: dict[str, Any]) -> dict[str, Any]:
+    """Store what a run without a map has made, unless the folder holds a finished map's."""
+    summary["stages"] = {name: asdict(record) for name, record in runner.stages.items()}
+    if not _holds_a_map(runner):
+        runner.output.write_json(SUMMARY, summary)
+    return summary
+
+
+def _keep_model(runner: Runner, model: Model) -> None:
+    if _holds_a_map(runner):
+        say(f"train: model/ stays that of the finished map. The new one is in {runner.work}/model")
+    else:
+        model.save(runner.output / "model")
+
+
+def _holds_a_map(runner: Runner) -> bool:
+    return runner.output.version("map.tif") is not None

@@ -1,0 +1,43 @@
+"""From labels to the samples that a model learns from."""
+
+from dataclasses import asdict, replace
+
+import numpy as np
+
+from cubemap.cube.layers import Versions
+from cubemap.cube.stack import Stack
+from cubemap.errors import CubemapError
+from cubemap.runtime.runner import Runner
+from cubemap.samples.gaps import missing_shares, too_sparse, with_gaps_of
+from cubemap.samples.labels import Labels, check_classes
+from cubemap.samples.pixels import Samples, random_pixels, read_features
+
+REGION_PIXELS = 256
+"""This many random pixels show which gaps the region has."""
+
+
+def collect_samples(
+    runner: Runner, stack: Stack, versions: Versions, labels: Labels, seed: int
+) -> tuple[Samples, list[str]]:
+    """The samples, with gaps like the region's own, and warnings about what was left out."""
+    draw = labels.draw(seed)
+    pixels, (rows, cols) = draw.pixels, random_pixels(stack.grid, REGION_PIXELS, seed)
+    rows, cols = np.concatenate([pixels.rows, rows]), np.concatenate([pixels.cols, cols])
+    values, region = np.split(read_features(runner, stack, versions, rows, cols), [len(pixels)])
+    samples = Samples(**asdict(pixels), values=values).take(~too_sparse(values.T, stack.features))
+    if not len(samples):
+        shares = missing_shares(values.T, stack.features)
+        lacking = [source for source, share in shares.items() if len(share) and share.max() == 1]
+        raise CubemapError(
+            f"No label is usable: each conflicts with another, or lies where a source has no "
+            f"clear pixel ({', '.join(lacking) or 'none'}). Check the coverage with cubemap plan."
+        )
+    left = tuple(labels.classes[index] for index in np.unique(samples.classes))
+    check_classes(left, "The labels that have imagery")
+    warnings = [*labels.warnings, *draw.warnings]
+    if lost := len(np.unique(pixels.groups)) - len(np.unique(samples.groups)):
+        warnings.append(f"{lost:,} labels lie where a source has no clear pixel and are left out.")
+    if absent := [name for name in labels.classes if name not in left]:
+        warnings.append(f"No usable label is left for {', '.join(absent)}, which is never mapped.")
+    gapped = with_gaps_of(region, samples.values, stack.features, seed)
+    return replace(samples, values=gapped), warnings

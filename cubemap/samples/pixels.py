@@ -1,0 +1,73 @@
+"""The features of labelled pixels."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from cubemap.cube.encoding import as_float
+from cubemap.cube.layers import Versions
+from cubemap.cube.points import by_tile
+from cubemap.cube.stack import Stack
+from cubemap.grid import Grid
+from cubemap.runtime.engines import Unit
+from cubemap.runtime.fingerprints import fingerprint
+from cubemap.runtime.runner import Runner
+from cubemap.runtime.storage import Folder
+from cubemap.samples.labels import LabelPixels
+from cubemap.window import Window
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Samples(LabelPixels):
+    """`values` is (sample, feature), in stored units, with NaN where missing."""
+
+    values: NDArray[np.float32]
+
+
+def read_features(
+    runner: Runner, stack: Stack, versions: Versions, rows: Indices, cols: Indices
+) -> NDArray[np.float32]:
+    """(pixel, feature) in stored units. Workers read each tile that holds pixels once."""
+    folder = runner.work / "samples"
+    members = {
+        tile: each for tile, each in by_tile(stack.grid, rows, cols) if tile in versions.by_tile
+    }
+    tasks = ((tile, rows[each], cols[each]) for tile, each in members.items())
+    units = [
+        Unit(task[0].name, fingerprint(versions.by_tile[task[0]], stack.features, task), task)
+        for task in tasks
+    ]
+    runner.map("samples", _Extractor(stack, folder), units)
+    values = np.full((len(rows), len(stack.features)), np.nan, np.float32)
+    for tile, each in members.items():
+        values[each] = as_float(np.load(io.BytesIO(folder.read(f"{tile.name}.npy") or b"")))
+    return values
+
+
+@dataclass(frozen=True)
+class _Extractor:
+    stack: Stack
+    folder: Folder
+
+    def __call__(self, task: tuple[Window, Indices, Indices]) -> None:
+        tile, rows, cols = task
+        stored = io.BytesIO()
+        np.save(stored, self.stack.read(tile)[:, rows - tile.row, cols - tile.col].T)
+        self.folder.write(f"{tile.name}.npy", stored.getvalue())
+
+
+def random_pixels(grid: Grid, count: int, seed: int) -> tuple[Indices, Indices]:
+    """Rows and columns of up to `count` pixels spread evenly over the region."""
+    random, region = np.random.default_rng(seed), grid.to_pixels(grid.region)
+    height, width = grid.window.shape
+    tries = min(int(2 * count * height * width / region.area), 2_000_000)
+    rows, cols = random.integers(height, size=tries), random.integers(width, size=tries)
+    inside = shapely.contains_xy(region, cols + 0.5, rows + 0.5)
+    return rows[inside][:count], cols[inside][:count]

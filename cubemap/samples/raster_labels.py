@@ -1,0 +1,151 @@
+"""Labels that are rasters of class numbers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from rasterio.io import DatasetReader
+
+from cubemap.catalog.access import Access
+from cubemap.catalog.find import find_scenes
+from cubemap.catalog.scenes import Scene
+from cubemap.cube import radiometry
+from cubemap.cube.mosaic import Mosaic
+from cubemap.errors import CubemapError
+from cubemap.grid import NO_CLASS, Grid, pixel_box
+from cubemap.inputs.class_rasters import read_class_names
+from cubemap.job.labels import LabelFile
+from cubemap.job.sources import Source
+from cubemap.lonlat import from_lonlat
+from cubemap.runtime.fingerprints import fingerprint
+from cubemap.samples.labels import PIXEL_BUDGET, Draw, LabelPixels, check_classes
+from cubemap.window import Window
+
+BLOCK = 1024
+GROUP = 32
+"""The pixels drawn from a square of this many a side are held out together."""
+
+
+@dataclass(frozen=True)
+class LabelRasters:
+    file: LabelFile
+    scenes: tuple[Scene, ...]
+    band: str
+    access: Access
+    geometries: None = None
+
+    def on(self, grid: Grid) -> RasterLabels:
+        footprints = [grid.to_pixels(from_lonlat(each.footprint, grid.crs)) for each in self.scenes]
+        reader = _Reader(self, grid, np.array(footprints))
+        counts: dict[float, int] = {}
+        for block in reader.blocks(BLOCK):
+            values = reader.numbers(block)
+            for number, n in zip(*np.unique_counts(values[~np.isnan(values)]), strict=True):
+                counts[float(number)] = counts.get(float(number), 0) + int(n)
+        names = self._names(sorted(counts))
+        classes = tuple(dict.fromkeys(names.values()))
+        if not classes:
+            raise CubemapError(
+                f"The labels of {self.file.path} lie outside the region, or are all nodata. "
+                "Check the region, and the files' georeferencing."
+            )
+        check_classes(classes, f"Inside the region, the labels of {self.file.path}")
+        indices = {number: classes.index(name) for number, name in names.items()}
+        return RasterLabels(reader, classes, indices, sum(counts[number] for number in names))
+
+    def _names(self, numbers: list[float]) -> dict[int, str]:
+        """255 marks no label, unless it is given a name or the only other number is 0."""
+        if fractional := [number for number in numbers if not number.is_integer()]:
+            raise CubemapError(
+                f"{self.file.path} holds {fractional[0]:g}, and labels must be whole numbers. "
+                "If the file was resampled, resample it again by nearest neighbour."
+            )
+        href = self.scenes[0].assets[self.band].href
+        given = self.access.read(href, read_class_names) | self.file.classes
+        is_binary_mask = numbers == [0, NO_CLASS]
+        return {
+            number: given.get(number, str(number))
+            for number in map(int, numbers)
+            if number != NO_CLASS or number in given or is_binary_mask
+        }
+
+
+def read_label_rasters(file: LabelFile) -> LabelRasters:
+    inventory = find_scenes("labels", Source(files=(file.path,)), None, None, None)
+    [scenes] = (each.scenes for each in inventory.passes)
+    first = scenes[0].assets[inventory.bands[0]].href
+    if (count := inventory.access.read(first, _band_count)) > 1:
+        raise CubemapError(
+            f"{first} has {count} bands, and a label raster has one, of class numbers. "
+            "Convert its colours to numbers."
+        )
+    return LabelRasters(file, scenes, inventory.bands[0], inventory.access)
+
+
+def _band_count(dataset: DatasetReader) -> int:
+    return sum(kind.name != "alpha" for kind in dataset.colorinterp)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    files: LabelRasters
+    grid: Grid
+    footprints: NDArray[np.object_]
+
+    def numbers(self, window: Window) -> radiometry.Values:
+        near = np.flatnonzero(shapely.intersects(self.footprints, pixel_box(window.padded(1))))
+        mosaic = Mosaic(self.grid.geobox, self.files.access, radiometry.numbers, average=False)
+        [values] = mosaic.read([self.files.scenes[i] for i in near], [self.files.band], window)
+        values[~self.grid.inside(window)] = np.nan
+        return values
+
+    def blocks(self, size: int) -> list[Window]:
+        blocks = self.grid.blocks(size)
+        boxes = [pixel_box(block, inset=0.49) for block in blocks]
+        met, _ = shapely.STRtree(self.footprints).query(boxes, predicate="intersects")
+        return [blocks[index] for index in np.unique(met)]
+
+
+@dataclass(frozen=True)
+class RasterLabels:
+    """`indices` maps a file's numbers to positions in `classes`."""
+
+    reader: _Reader
+    classes: tuple[str, ...]
+    indices: dict[int, int]
+    pixel_count: int
+    warnings: tuple[str, ...] = ()
+
+    @cached_property
+    def version(self) -> str:
+        assets = [scene.assets for scene in self.reader.files.scenes]
+        return fingerprint(assets, self.classes, self.indices)
+
+    def burn(self, window: Window) -> NDArray[np.uint8]:
+        numbers = self.reader.numbers(window)
+        burnt = np.full(window.shape, NO_CLASS, np.uint8)
+        for number, index in self.indices.items():
+            burnt[numbers == number] = index
+        return burnt
+
+    def blocks(self, size: int) -> list[Window]:
+        return self.reader.blocks(size)
+
+    def draw(self, seed: int) -> Draw:
+        """A simple random sample of the labelled pixels."""
+        random, share = np.random.default_rng(seed), min(PIXEL_BUDGET / self.pixel_count, 1)
+        parts = []
+        for block in self.blocks(BLOCK):
+            burnt = self.burn(block)
+            rows, cols = np.nonzero((burnt != NO_CLASS) & (random.random(block.shape) < share))
+            parts.append((rows + block.row, cols + block.col, burnt[rows, cols].astype(np.int64)))
+        rows, cols, classes = map(np.concatenate, zip(*parts, strict=True))
+        squares = rows // GROUP * math.ceil(self.reader.grid.window.width / GROUP) + cols // GROUP
+        groups, weights = np.unique_inverse(squares).inverse_indices, np.ones(len(rows))
+        pixels = LabelPixels(rows=rows, cols=cols, classes=classes, groups=groups, weights=weights)
+        return Draw(pixels)

@@ -1,0 +1,57 @@
+"""The cube and prepare stages, over all of a job's sources."""
+
+from collections.abc import Iterable
+
+from cubemap.cube.build import build_observed
+from cubemap.cube.layers import Versions
+from cubemap.cube.stack import Feature, Stack
+from cubemap.cube.stored import Stored
+from cubemap.prepare.stage import prepare_source
+from cubemap.runtime.fingerprints import fingerprint
+from cubemap.runtime.runner import Runner
+from cubemap.stages.preflight import Inputs
+
+
+def build_cube(runner: Runner, inputs: Inputs) -> tuple[dict[str, Stored], list[dict[str, str]]]:
+    """The observed series by source, and the scenes that are left out of them."""
+    inputs.keep_grid()
+    observed, skipped = {}, []
+    for name, plan in inputs.plans.items():
+        runner.warn(*plan.inventory.warnings)
+        observed[name], unreadable = build_observed(runner, plan)
+        skipped += [*plan.inventory.skipped, *unreadable]
+        if unreadable:
+            runner.warn(
+                f"{len(unreadable):,} scenes of '{name}' could not be read and are skipped. "
+                "summary.json lists them under skipped_scenes, and a rerun tries them again."
+            )
+    return observed, skipped
+
+
+def prepare_cube(runner: Runner, inputs: Inputs, observed: dict[str, Stored]) -> dict[str, Stored]:
+    trained = inputs.saved.card.sources if inputs.saved else {}
+    return {
+        name: prepare_source(
+            runner,
+            observed[name],
+            plan.source,
+            plan.inventory.bands,
+            inputs.period,
+            plan.orbit_cover,
+            trained[name].orbit_levels if name in trained else {},
+        )
+        for name, plan in inputs.plans.items()
+    }
+
+
+def stack_of(
+    prepared: dict[str, Stored], features: Iterable[Feature] | None = None
+) -> tuple[Stack, Versions]:
+    """The given features, or all, and the versions of the sources that they come from."""
+    stack = Stack.of({name: each.series for name, each in prepared.items()})
+    if features is not None:
+        features = tuple(features)
+        stack = Stack({each.source: stack.series[each.source] for each in features}, features)
+    sources = [prepared[name].versions.by_tile for name in sorted(stack.series)]
+    by_tile = {tile: fingerprint([each[tile] for each in sources]) for tile in stack.grid.tiles}
+    return stack, Versions(stack.grid, by_tile)

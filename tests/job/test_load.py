@@ -1,0 +1,62 @@
+from datetime import date
+
+import pytest
+
+from cubemap import CubemapError
+from cubemap.job.load import load_job
+
+JOB = """\
+sources: {s1: {catalog: planetary-computer, collection: sentinel-1-rtc}}
+period: {start: 2018-01-01, end: "2018-12-31"}
+output: out/地图 2018
+"""
+
+
+@pytest.fixture
+def job(tmp_path):
+    path = tmp_path / "job.yaml"
+    path.write_text(JOB, encoding="utf-8-sig", newline="\r\n")
+    return path
+
+
+def test_paths_start_at_the_job_file_and_defaults_are_the_papers(job):
+    loaded = load_job(job)
+    assert loaded.output == str(job.parent / "out" / "地图 2018")
+    assert (loaded.period.end, loaded.period.step_days) == (date(2018, 12, 31), 12)
+    smooth = loaded.sources["s1"].smooth
+    assert (smooth.method, smooth.radius_days, smooth.degree) == ("loess", 40, 2)
+
+
+def test_set_replaces_one_value_and_makes_sections(job):
+    loaded = load_job(job, ["period.step_days=6", "grid.tile=128", "region=[3, 50, 4, 51]"])
+    assert (loaded.period.start, loaded.period.step_days) == (date(2018, 1, 1), 6)
+    assert (loaded.grid.tile, loaded.region) == (128, (3, 50, 4, 51))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("perod.start=2018-01-01", "unknown key 'perod'. Did you mean 'period'"),
+        ("model.tress=5", "model: unknown key 'tress'. Did you mean 'trees'"),
+        ("model.kind=forrest", "Did you mean 'forest'"),
+        ("model.kind=forest", "a model needs labels"),
+        ("model.path=absent", "absent does not exist"),
+        ("labels={path: absent.gpkg, column: crop}", "absent.gpkg does not exist"),
+        ("period.end=2017-01-01", "end 2017-01-01 is before start 2018-01-01"),
+        ("period.end=2018-02-30", "not valid YAML"),
+        ("period.end=20181231", "period.end: 20181231"),
+        ("region=[3, 51, 4, 50]", r"\[west, south, east, north\]"),
+        ("grid.tile=0", "grid.tile: 0 is not allowed"),
+        ("grid=10", "grid: 10 is not a mapping"),
+        ("grid.tile", "has no value"),
+    ],
+)
+def test_a_slip_is_named(job, override, message):
+    with pytest.raises(CubemapError, match=message):
+        load_job(job, [override])
+
+
+def test_a_key_given_twice_is_an_error(job):
+    job.write_text(JOB + "output: elsewhere\n", encoding="utf-8")
+    with pytest.raises(CubemapError, match='duplicate key "output"'):
+        load_job(job)

@@ -1,0 +1,56 @@
+import os
+from functools import partial
+
+import numpy as np
+import pytest
+
+from cubemap import CubemapError
+from cubemap.cube.arrays import create_array, read_window, write_window
+from cubemap.runtime.engines import Unit, in_process, on_dask, on_ray_data
+from cubemap.runtime.runner import Runner
+from cubemap.window import Window
+
+ENGINES = {
+    "in process": in_process,
+    "dask": on_dask,
+    "ray data tasks": partial(on_ray_data, actors=False),
+    "ray data actors": on_ray_data,
+}
+
+
+def units(mark="first", count=4):
+    return [Unit(f"unit{number}", mark, number) for number in range(count)]
+
+
+@pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
+def test_each_engine_gives_the_serial_result_and_a_rerun_redoes_only_what_changed(runner, engine):
+    assert list(runner.map("step", lambda n: n * n, units(), engine).values()) == [0, 1, 4, 9]
+    changed = [Unit("unit0", "second", 10), *units()[1:]]
+    assert list(runner.map("step", lambda n: -n, changed, engine).values()) == [-10, 1, 4, 9]
+    assert (runner.stages["work"].tiles_done, runner.stages["work"].tiles_reused) == (5, 3)
+
+
+def test_a_failed_unit_is_named_and_its_old_mark_is_gone(runner):
+    runner.map("step", lambda n: "old", units(), in_process)
+    with pytest.raises(CubemapError, match=r"(?s)ZeroDivisionError.*at unit2"):
+        runner.map("step", lambda n: 1 / (n - 2), units("second"), in_process)
+    assert runner.ledger("step").done() == {"unit0": "second", "unit1": "second", "unit3": "first"}
+
+
+def test_a_unit_that_kills_its_worker_ends_the_step(runner):
+    with pytest.raises(CubemapError, match=r"(?s)worker died.*at unit0"):
+        runner.map("step", lambda n: os._exit(1), units(count=1))
+
+
+def test_a_newer_ledger_is_refused(runner):
+    (runner.work / "ledger").write_json("format.json", {"version": 99})
+    with pytest.raises(CubemapError, match="format version 99"):
+        Runner(runner.output, runner.cluster).ledger("step")
+
+
+def test_a_write_that_cuts_across_chunks_is_refused_before_it_stores_anything(runner):
+    folder = runner.work / "array"
+    create_array(folder, "int16", shape=(1, 30), chunks=(1, 5), fill_value=0)
+    with pytest.raises(ValueError, match="cuts across"):
+        write_window(folder, Window(0, 3, 1, 3), np.ones((1, 3)))
+    assert not read_window(folder, Window(0, 0, 1, 30)).any()
