@@ -52,7 +52,7 @@ def build_cube(catalog: Path, store: Path) -> tuple[da.Array, object]:
 
 def train(features: da.Array, geobox, labels: Path) -> RandomForestClassifier:
     points = geopandas.read_file(labels).to_crs(geobox.crs.wkt)
-    cols, rows = np.floor(~geobox.transform * (points.geometry.x, points.geometry.y)).astype(int)
+    cols, rows = np.floor(~geobox.transform @ (points.geometry.x, points.geometry.y)).astype(int)
     samples = features.vindex[:, rows, cols].compute()
     return RandomForestClassifier(TREES, n_jobs=-1, random_state=0).fit(samples, points["crop"])
 

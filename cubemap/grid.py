@@ -75,9 +75,9 @@ class Grid:
     def project(self, geometries: Any) -> NDArray[np.object_]:
         """A GeoSeries as an array of geometries in the grid's CRS."""
         shapes = geometries.to_crs(self.crs).to_numpy()
-        if not self.geobox.geographic:
+        if not CRS(self.crs).is_geographic:
             return shapes
-        middle, _ = self.geobox.transform * (self.window.width / 2, 0)
+        middle, _ = self.geobox.transform @ (self.window.width / 2, 0)
         # Across the date line, the grid's longitudes run past 180.
         return shapely.transform(shapes, lambda xy: xy - np.round((xy - middle) / 360) * (360, 0))
 

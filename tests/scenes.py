@@ -46,7 +46,7 @@ class Catalog:
             assets[band] = {"href": path.name}
         with rasterio.open(path) as raster:
             corners = [
-                raster.transform * (x, y) for x in (0, raster.width) for y in (0, raster.height)
+                raster.transform @ (x, y) for x in (0, raster.width) for y in (0, raster.height)
             ]
         west, south, east, north = transform_bounds(crs, 4326, *shapely.MultiPoint(corners).bounds)
         self.items.append(
@@ -86,7 +86,7 @@ def read_band(path):
 
 
 def write_labels(path, cols, rows, names):
-    x, y = north_up() * (np.add(cols, 0.5), np.add(rows, 0.5))
+    x, y = north_up() @ (np.add(cols, 0.5), np.add(rows, 0.5))
     geopandas.GeoDataFrame({"crop": names}, geometry=shapely.points(x, y), crs=CRS).to_file(path)
     return path
 

@@ -29,7 +29,7 @@ def first(cluster, tmp_path_factory):
     names = ["maize"] * 4 + ["rice"] * 5 + ["barley"]
     reference = write_labels(folder / "reference.gpkg", cols, rows, names)
     labels = geopandas.read_file(job["labels"]["path"])
-    labels[labels.geometry.y > (north_up() * (0, 46))[1]].to_file(job["labels"]["path"])
+    labels[labels.geometry.y > (north_up() @ (0, 46))[1]].to_file(job["labels"]["path"])
     job["reference"] = {"path": str(reference), "column": "crop"}
     return folder / "out", job, cubemap.run(job)
 
@@ -118,8 +118,8 @@ def test_a_first_run_that_fails_leaves_no_map_and_no_cube_that_opens(tmp_path):
 
 
 def test_a_vote_spans_tiles(again, tmp_path):
-    west, north = north_up() * (18, 10)
-    east, south = north_up() * (28, 20)
+    west, north = north_up() @ (18, 10)
+    east, south = north_up() @ (28, 20)
     field = {"name": ["across"], "geometry": [shapely.box(west, south, east, north)]}
     geopandas.GeoDataFrame(field, crs=CRS).to_file(tmp_path / "fields.gpkg")
     cubemap.run(again | {"parcels": {"path": str(tmp_path / "fields.gpkg"), "rule": "vote"}})
@@ -136,7 +136,7 @@ def test_gaps_like_the_regions_are_mapped_and_a_pixel_never_seen_is_not(tmp_path
     rows, cols = np.indices((48, 48))
     job = two_crop_job(tmp_path, hide=lambda day: (rows >= 24) & (day < 100) | (rows + cols == 0))
     labels = geopandas.read_file(job["labels"]["path"])
-    labels[labels.geometry.y > (north_up() * (0, 24))[1]].to_file(job["labels"]["path"])
+    labels[labels.geometry.y > (north_up() @ (0, 24))[1]].to_file(job["labels"]["path"])
     summary = cubemap.run(job)
     classes = read_band(tmp_path / "out" / "map.tif")
     assert np.argwhere(classes == 255).tolist() == [[0, 0]]

@@ -1,3 +1,6 @@
+import sys
+from contextlib import redirect_stdout
+
 import click
 
 from cubemap.commands import set_option, workers_option
@@ -18,5 +21,6 @@ def command(job: str, until: str, overrides: tuple[str, ...], workers: int | Non
     settings = load_job(job, overrides)  # A slip in the file is refused before the slow imports.
     from cubemap.pipeline import run
 
-    run(settings, until=until, workers=workers)
+    with redirect_stdout(sys.stderr):  # Ray prints its own notices to standard output.
+        run(settings, until=until, workers=workers)
     click.echo(settings.output)

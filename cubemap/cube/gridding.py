@@ -121,7 +121,7 @@ def _anchor(files: Sequence[FileGrid], resolution: float) -> tuple[float, float]
     if not files:
         return 0, 0
     finest = min(_pixel_metres(file) for file in files)
-    corners = [file.transform * (0, 0) for file in files if _pixel_metres(file) < finest * 1.001]
+    corners = [file.transform @ (0, 0) for file in files if _pixel_metres(file) < finest * 1.001]
     phases = [tuple(round(each / resolution % 1, 3) % 1 for each in corner) for corner in corners]
     commonest = Counter(sorted(phases)).most_common(1)[0][0]
     return min(corner for corner, phase in zip(corners, phases, strict=True) if phase == commonest)

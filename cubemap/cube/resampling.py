@@ -69,7 +69,7 @@ class Placement:
 def place(file: FileGrid, grid: GeoBox, window: Window) -> Placement | None:
     """How to fill `window` from the file, or None if they do not meet."""
     grid_crs = str(grid.crs)
-    relation = ~file.transform * grid.transform
+    relation = ~file.transform @ grid.transform
     shift = Affine.translation(round(relation.c), round(relation.f))
     if _same_crs(file.crs, grid_crs) and _agree(relation, shift, max(grid.shape.yx)):
         row, col = int(shift.f), int(shift.c)
@@ -107,7 +107,7 @@ def _mesh(grid_crs: str, transform: Affine, window: Window, crs: str) -> tuple[N
     """The mesh nodes around `window`, as x and y in `crs`."""
     rows = np.arange(window.row // MESH_STEP, (window.bottom - 1) // MESH_STEP + 2) * MESH_STEP
     cols = np.arange(window.col // MESH_STEP, (window.right - 1) // MESH_STEP + 2) * MESH_STEP
-    x, y = transform * tuple(np.meshgrid(cols, rows))
+    x, y = transform @ tuple(np.meshgrid(cols, rows))
     return (x, y) if _same_crs(crs, grid_crs) else _transformer(grid_crs, crs).transform(x, y)
 
 
@@ -118,9 +118,9 @@ def _mesh_in_file(
     x, y = _mesh(grid_crs, transform, window, file.crs)
     with np.errstate(invalid="ignore"):
         if _is_geographic(file.crs):
-            middle, _ = file.transform * (file.shape[1] / 2, file.shape[0] / 2)
+            middle, _ = file.transform @ (file.shape[1] / 2, file.shape[0] / 2)
             x = x - 360 * np.round((x - middle) / 360)
-        cols, rows = ~file.transform * (x, y)
+        cols, rows = ~file.transform @ (x, y)
     mesh = np.stack([rows, cols])
     return np.where(np.isfinite(mesh).all(axis=0), mesh, np.nan)
 

@@ -139,7 +139,7 @@ def on_ray_data(
             max_task_retries=ATTEMPTS,
         )
     else:
-        compute = ray.data.TaskPoolStrategy(size=cluster.workers)
+        compute = ray.data.TaskPoolStrategy(size=cluster.workers and size)
         outcomes = items.map(holder.__call__, compute=compute, max_retries=ATTEMPTS)
     try:
         for row in outcomes.iter_rows():

@@ -112,7 +112,7 @@ class VectorLabels:
         if not disputed.any():
             return Draw(kept)
         row, col = pixels.rows[disputed][0], pixels.cols[disputed][0]
-        x, y = self.grid.geobox.transform * (col + 0.5, row + 0.5)
+        x, y = self.grid.geobox.transform @ (col + 0.5, row + 0.5)
         places = len(set(zip(pixels.rows[disputed], pixels.cols[disputed], strict=True)))
         warning = (
             f"Labels of different classes conflict on {places:,} sampled pixels, which are left "

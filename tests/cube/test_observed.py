@@ -68,7 +68,7 @@ def test_a_bright_town_in_a_file_of_decibels_is_not_taken_for_power(tmp_path):
     decibels[:60, :60] = 3
     catalog = Catalog(tmp_path)
     catalog.add(RADAR, MAY, {"vv": decibels})
-    lon, lat = Transformer.from_crs(CRS, 4326, always_xy=True).transform(*north_up() * (30, 30))
+    lon, lat = Transformer.from_crs(CRS, 4326, always_xy=True).transform(*north_up() @ (30, 30))
     town = [lon - 0.002, lat - 0.002, lon + 0.002, lat + 0.002]
     cube = observe(tmp_path, catalog.source(RADAR, ["vv"]), region=town)
     np.testing.assert_allclose([cube.vv.min(), cube.vv.max()], 3)
@@ -159,7 +159,7 @@ def test_a_region_across_two_crss_is_seamless_for_any_tile_size(tmp_path, box, z
     for half, epsg in enumerate(zones):
         x, y = Transformer.from_crs(4326, epsg, always_xy=True).transform(*middle)
         transform = north_up(10, round(x, -1) - 1500 + 1400 * half, round(y, -1) + 1000)
-        x, y = transform * np.meshgrid(np.arange(160) + 0.5, np.arange(200) + 0.5)
+        x, y = transform @ np.meshgrid(np.arange(160) + 0.5, np.arange(200) + 0.5)
         lon, lat = Transformer.from_crs(epsg, 4326, always_xy=True).transform(x, y)
         catalog.add(RADAR, MAY, {"vv": power(field(lon, lat))}, transform, f"EPSG:{epsg}")
     source = catalog.source(RADAR, ["vv"])
@@ -240,13 +240,13 @@ def test_the_grid_is_kept_when_a_scene_in_another_crs_arrives(tmp_path):
 
 def test_alpha_hides_pixels_and_a_fourth_band_of_data_is_kept(tmp_path):
     image = np.full((4, 10, 10), 200, np.uint8)
-    image[3, :2] = 0
+    image[3], image[3, :2] = 255, 0
     rgba = write_raster(tmp_path / "rgba.tif", image, photometric="RGB", alpha="YES")
     cube = observe(tmp_path, {"files": str(rgba)})
     assert set(cube.data_vars) == {"red", "green", "blue"}
     assert cube.red.count() == 80
-    rgbn = write_raster(tmp_path / "rgbn.tif", image.astype(np.uint16) * 300)
+    rgbn = write_raster(tmp_path / "rgbn.tif", image.astype(np.uint16) * 200)
     cube = observe(tmp_path, {"files": str(rgbn)}, "four")
     np.testing.assert_array_equal(
-        sorted(int(band.sum()) for band in cube.values()), [4.8e6, *[6e6] * 3]
+        sorted(int(band.sum()) for band in cube.values()), [4e6, 4e6, 4e6, 4.08e6]
     )

@@ -31,7 +31,7 @@ def grid_over(file, crs, resolution):
 
 @pytest.mark.parametrize(
     "transform",
-    [north_up(), north_up() * Affine.rotation(25), north_up() * Affine.scale(1, -1)],
+    [north_up(), north_up() @ Affine.rotation(25), north_up() @ Affine.scale(1, -1)],
     ids=["north-up", "rotated", "south-up"],
 )
 @pytest.mark.parametrize("crs", [CRS, "EPSG:32632", "EPSG:3035"])
@@ -39,7 +39,7 @@ def test_nearest_takes_the_pixel_under_each_exactly_projected_centre(transform, 
     file = FileGrid(CRS, transform, VALUES.shape)
     grid = grid_over(file, crs, 10)
     x, y = np.meshgrid(*(axis.values for axis in reversed(grid.coordinates.values())))
-    cols, rows = ~transform * Transformer.from_crs(crs, CRS, always_xy=True).transform(x, y)
+    cols, rows = ~transform @ Transformer.from_crs(crs, CRS, always_xy=True).transform(x, y)
     inside = (rows >= 0) & (rows < 150) & (cols >= 0) & (cols < 170)
     expected = np.where(inside, VALUES[rows.astype(int) % 150, cols.astype(int) % 170], np.nan)
     clear_of_edges = (abs(rows - rows.round()) > 1e-3) & (abs(cols - cols.round()) > 1e-3)
@@ -50,7 +50,7 @@ def test_nearest_takes_the_pixel_under_each_exactly_projected_centre(transform, 
 @given(resolution=st.sampled_from([15, 20, 25, 30, 60]), shift=st.integers(0, 9))
 def test_downsampling_equals_gdals_average(resolution, shift):
     values = np.where(VALUES < 0.2, np.nan, VALUES)
-    grid = GeoBox((20, 24), north_up(resolution) * Affine.translation(shift / 10, shift / 7), CRS)
+    grid = GeoBox((20, 24), north_up(resolution) @ Affine.translation(shift / 10, shift / 7), CRS)
     expected = np.full(grid.shape, np.nan, np.float32)
     reproject(
         values,

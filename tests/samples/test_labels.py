@@ -79,7 +79,7 @@ def test_labels_outside_the_region_and_a_single_class_are_named(labels_of):
 
 def test_raster_labels_take_their_names_and_unnamed_classes_keep_their_numbers(tmp_path):
     numbers = np.random.default_rng(0).choice(np.uint8([0, 3, 7, 255]), (40, 40))
-    write_raster(tmp_path / "masks" / "a.tif", numbers, north_up() * north_up().translation(30, 10))
+    write_raster(tmp_path / "masks" / "a.tif", numbers, north_up() @ north_up().translation(30, 10))
     file = LabelFile(path=str(tmp_path / "masks" / "*.tif"), classes={0: "forest", 7: "gap"})
     labels = read_labels(file).on(grid_of(100))
     assert labels.classes == ("forest", "3", "gap")
