@@ -1,0 +1,157 @@
+"""Learn how parcels get their class: by a vote of their pixels, or by a forest on their means."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cubemap.cube.layers import Versions
+from cubemap.cube.stack import Stack
+from cubemap.job.parcels import ParcelSettings, SegmentSettings
+from cubemap.models.bundle import Card
+from cubemap.models.forest.fit import fit_forest
+from cubemap.models.forest.trees import Forest
+from cubemap.models.parcel_card import PARCEL_FOREST_FILE, SEGMENTATION_FILE, STEPS_FILE, target_of
+from cubemap.models.segmentation import learn_segmentation
+from cubemap.runtime.progress import say
+from cubemap.runtime.runner import Runner
+from cubemap.samples.pixels import Samples
+from cubemap.samples.splits import splits
+from cubemap.segment.labelled import Surroundings, read_surroundings
+from cubemap.segment.means import float_steps
+from cubemap.segment.supplied import Supplied, place_parcels
+from cubemap.segment.vote import count_votes, elect
+
+TREES = 200
+TRIAL_TREES = 40
+TRIAL_PIXELS = 10_000
+FEW_LABELS = 50
+
+
+def learn_parcel_rule(
+    runner: Runner,
+    settings: ParcelSettings,
+    supplied: Supplied | None,
+    stack: Stack,
+    versions: Versions,
+    samples: Samples,
+    folds: NDArray[np.int64],
+    held_out: NDArray[np.float32] | None,
+    card: Card,
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The card's `parcels`, and the files that go with it. `held_out` is None for a network."""
+    target, files = target_of(settings, card.classes), {}
+    learnt: dict[str, Any] = {"kind": settings.kind}
+    if supplied is None:
+        asked = SegmentSettings(**settings.segment_keys)
+        segmentation = learn_segmentation(asked, stack, card, samples)
+        learnt["segmentation"] = segmentation.describe()
+        files[SEGMENTATION_FILE] = segmentation.to_bytes()
+    if settings.rule == "vote":
+        return learnt | {"rule": "vote", "reason": "The job asks for it."}, files
+    if settings.rule == "auto" and held_out is None:
+        return learnt | {"rule": "vote", "reason": "The parcels of a network are voted on."}, files
+
+    if supplied is None:
+        outlines = segmentation.segment(runner, stack, versions, card)
+    else:
+        outlines = place_parcels(runner, supplied, stack.grid).outlines
+    steps, places = float_steps(samples.values), (samples.rows, samples.cols)
+    around = read_surroundings(runner, outlines, stack, versions, steps, places)
+    trial = Trial(samples, around, len(card.classes), card.settings["seed"], target)
+    validation = None if held_out is None else trial.validate(folds)
+    rule, reason = choose_rule(validation)
+    if settings.rule == "forest":
+        rule, reason = "forest", "The job asks for it."
+    say(f"train: the rule for parcels is the {rule}. {reason}")
+    files[PARCEL_FOREST_FILE] = trial.parcel_forest(np.ones(len(samples), bool), TREES).to_bytes()
+    files[STEPS_FILE] = json.dumps(steps.tolist()).encode()
+    return learnt | {"rule": rule, "reason": reason, "validation": validation}, files
+
+
+def choose_rule(validation: dict[str, Any] | None) -> tuple[str, str]:
+    """The rule, and a sentence that says why."""
+    if validation is None:
+        return "vote", "Too few labels lie in parcels to hold any out."
+    vote, forest, labels = (validation[key] for key in ("vote", "forest", "labels"))
+    scores = (
+        f"Of {labels:,} held-out labels, the vote got {vote:.1%} right and the forest {forest:.1%}."
+    )
+    # The forest has one example a label, so it needs many to earn a tie.
+    wins = forest > vote or (forest == vote and labels >= FEW_LABELS)
+    return "forest" if wins else "vote", scores
+
+
+@dataclass(frozen=True)
+class Trial:
+    samples: Samples
+    around: Surroundings
+    n_classes: int
+    seed: int
+    target: int | None
+
+    def validate(self, folds: NDArray[np.int64]) -> dict[str, Any] | None:
+        """The share of held-out labels that each rule gets right, or None if none can be held out.
+
+        No label in a parcel that is tested is trained on, whatever its fold.
+        """
+        samples, parcel = self.samples, self.around.parcel
+        polled = np.isin(parcel, self.around.voter_parcel)
+        answers = np.full((2, len(samples)), -1)
+        for train, test in splits(samples, folds):
+            test = test & polled
+            train = train & ~np.isin(parcel, parcel[test])
+            if train.any() and test.any():
+                means = np.ascontiguousarray(self.around.means[parcel[test]].T)
+                forest = self.parcel_forest(train, TRIAL_TREES)
+                answers[0, test] = self._vote(train, parcel[test])
+                answers[1, test] = forest.probabilities(means).argmax(axis=0)
+        tested = answers[0] >= 0
+        if not tested.any():
+            return None
+        right = (answers == samples.classes)[:, tested]
+        vote, forest = np.average(right, 1, samples.weights[tested]).round(4).tolist()
+        return {"vote": vote, "forest": forest, "labels": len(np.unique(samples.groups[tested]))}
+
+    def parcel_forest(self, train: NDArray[np.bool_], trees: int) -> Forest:
+        """Each label teaches the mean of its parcel, or its own series if it lies in none."""
+        samples, parcel = self.samples.take(train), self.around.parcel[train]
+        alone = parcel < 0
+        pairs = parcel[~alone] * self.n_classes + samples.classes[~alone]
+        pairs, pair = np.unique(pairs, return_inverse=True)
+        parcels, classes = np.divmod(pairs, self.n_classes)
+        return fit_forest(
+            np.concatenate([self.around.means[parcels], samples.values[alone]]),
+            np.concatenate([classes, samples.classes[alone]]),
+            np.concatenate([np.bincount(pair, samples.weights[~alone]), samples.weights[alone]]),
+            n_classes=self.n_classes,
+            trees=trees,
+            seed=self.seed,
+        )
+
+    def _vote(self, train: NDArray[np.bool_], parcels: NDArray[np.int64]) -> NDArray[np.uint8]:
+        """The class that each parcel's voters elect, each classified by a forest on `train`."""
+        drawn = np.random.default_rng(self.seed).permutation(np.flatnonzero(train))[:TRIAL_PIXELS]
+        samples = self.samples.take(drawn)
+        forest = fit_forest(
+            samples.values,
+            samples.classes,
+            samples.weights,
+            n_classes=self.n_classes,
+            trees=TRIAL_TREES,
+            seed=self.seed,
+        )
+        voting = np.isin(self.around.voter_parcel, parcels)
+        probabilities = forest.probabilities(np.ascontiguousarray(self.around.voters[voting].T))
+        tally = count_votes(
+            self.around.voter_parcel[voting],
+            probabilities.argmax(axis=0),
+            np.rint(100 * probabilities.max(axis=0)),
+            n_parcels=len(self.around.means),
+            n_classes=self.n_classes,
+        )
+        return elect(tally, self.target)[parcels]

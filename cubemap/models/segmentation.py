@@ -1,0 +1,155 @@
+"""What a model knows of segmenting: its layers and its scale, learnt from a seeded sample."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cubemap.cube.layers import Versions
+from cubemap.cube.stack import Feature, Stack
+from cubemap.errors import CubemapError
+from cubemap.ground import M2_PER_HA
+from cubemap.job.parcels import SegmentSettings
+from cubemap.models.bundle import Card
+from cubemap.runtime.runner import Runner
+from cubemap.samples.gaps import too_sparse
+from cubemap.segment.blocks import segment_region
+from cubemap.segment.components import Projection, fit_components, fit_features, near_pairs
+from cubemap.segment.outlines import Outlines
+from cubemap.segment.scale import choose_scale
+from cubemap.segment.segmenter import Segmenter
+from cubemap.window import Window
+
+if TYPE_CHECKING:
+    from cubemap.samples.pixels import Samples
+
+WINDOW_PX = 256
+WINDOWS = 6
+DATES = 3
+
+
+@dataclass(frozen=True)
+class Segmentation:
+    """`settings.scale` is set. `dates` names the layers' dates, unless they are components."""
+
+    settings: SegmentSettings
+    projection: Projection
+    scale_from: str
+    dates: list[str]
+
+    def segment(self, runner: Runner, stack: Stack, versions: Versions, card: Card) -> Outlines:
+        smallest = self.settings.min_area_ha * M2_PER_HA / stack.grid.resolution_m**2
+        segmenter = replace(_segmenter(self.settings), min_size=round(smallest, 6))
+        mappable = _Mappable.of(card)
+        return segment_region(runner, stack, versions, self.projection, mappable, segmenter)
+
+    def describe(self) -> dict[str, Any]:
+        found = {"n_layers": len(self.projection.weights), "scale_from": self.scale_from}
+        return self.settings.model_dump() | found | ({"dates": self.dates} if self.dates else {})
+
+    def to_json(self) -> dict[str, Any]:
+        centre, weights = self.projection.centre.tolist(), self.projection.weights.tolist()
+        return self.describe() | {"centre": centre, "weights": weights}
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self.to_json()).encode()
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Segmentation:
+        settings = SegmentSettings(**{key: stored[key] for key in SegmentSettings.model_fields})
+        projection = Projection(*(np.array(stored[key], "f4") for key in ("centre", "weights")))
+        return cls(settings, projection, stored["scale_from"], stored.get("dates", []))
+
+
+def learn_segmentation(
+    settings: SegmentSettings, stack: Stack, card: Card, samples: Samples | None = None
+) -> Segmentation:
+    windows, valid = _sample_windows(stack, _Mappable.of(card), samples)
+    pairs = near_pairs(windows, valid)
+    if pairs.shape[1] < 2:
+        raise CubemapError(
+            "The region has too few mapped pixels side by side to find parcels in. "
+            "Remove parcels from the job, or supply them with parcels: {path: ...}."
+        )
+    dates = important_dates(card) if settings.layers == "dates" else {}
+    if dates:
+        dated = {name for name, source in card.sources.items() if source.timeline}
+        chosen = [i for i, f in enumerate(card.features) if f.step in dates and f.source in dated]
+        projection = fit_features(pairs, chosen)
+    else:
+        projection = fit_components(pairs, samples.values if samples else None)
+    scale_from = "job" if settings.scale else "data"
+    if settings.scale is None:
+        scale = choose_scale(_segmenter(settings), list(map(projection, windows)), valid)
+        settings = settings.model_copy(update={"scale": scale})
+    return Segmentation(settings, projection, scale_from, sorted(dates.values()))
+
+
+def important_dates(card: Card) -> dict[int, str]:
+    """The most important dates that are not adjacent, by their steps. A date's bands add up."""
+    decrease, dates = defaultdict[int, float](float), {}
+    for feature, row in zip(card.features, card.training.get("importance", ()), strict=False):
+        if row["date"]:
+            decrease[feature.step] += row["decrease"]
+            dates[feature.step] = row["date"]
+    if not dates:
+        raise CubemapError(
+            "parcels.layers is 'dates', which needs a forest trained on a time series, for the "
+            "importance of its dates. Use layers: components."
+        )
+    chosen: dict[int, str] = {}
+    for step in sorted(decrease, key=lambda step: -decrease[step]):
+        if len(chosen) < DATES and not chosen.keys() & {step - 1, step + 1}:
+            chosen[step] = dates[step]
+    return chosen
+
+
+def _segmenter(settings: SegmentSettings) -> Segmenter:
+    return Segmenter(
+        scale=settings.scale or 0,
+        shape=settings.shape,
+        compactness=settings.compactness,
+        refine=settings.refine,
+        max_extent=settings.max_extent_px,
+    )
+
+
+@dataclass(frozen=True)
+class _Mappable:
+    features: tuple[Feature, ...]
+    limits: dict[str, float]
+
+    @classmethod
+    def of(cls, card: Card) -> _Mappable:
+        limits = {name: source.missing_limit for name, source in card.sources.items()}
+        return cls(tuple(card.features), limits)
+
+    def __call__(self, values: NDArray[Any]) -> NDArray[np.bool_]:
+        return ~too_sparse(values, self.features, self.limits)
+
+
+def _sample_windows(
+    stack: Stack, mappable: _Mappable, samples: Samples | None
+) -> tuple[list[NDArray[Any]], list[NDArray[np.bool_]]]:
+    """Seeded squares of the stack, and their valid pixels. Those that hold labels come first."""
+    labelled = set()
+    if samples:
+        corners = np.column_stack([samples.rows, samples.cols]) // WINDOW_PX * WINDOW_PX
+        labelled = set(map(tuple, np.unique(corners, axis=0).tolist()))
+    squares: list[Window] = list(stack.grid.blocks(WINDOW_PX))
+    np.random.default_rng(0).shuffle(squares)
+    windows, valid = [], []
+    for square in sorted(squares, key=lambda square: (square.row, square.col) not in labelled):
+        values = stack.read(square)
+        if (mask := mappable(values)).any():
+            windows.append(values)
+            valid.append(mask)
+        # A sliver at the region's edge counts for as little as it holds.
+        if sum(map(np.count_nonzero, valid)) >= WINDOWS * WINDOW_PX**2 or len(valid) >= 4 * WINDOWS:
+            break
+    return windows, valid

@@ -1,0 +1,83 @@
+"""The polygon and the ground area of each segment."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import shapely
+from numba import njit
+from numpy.typing import NDArray
+from odc.geo.geobox import GeoBox
+
+from cubemap.ground import pixel_areas
+from cubemap.runtime.storage import Folder
+from cubemap.segment.outlines import Group, read_shapes
+from cubemap.segment.runs import labels_in
+from cubemap.segment.tables import geometry_table, write_table
+from cubemap.window import Window
+
+
+@dataclass(frozen=True)
+class Tracer:
+    """Stores the `geometry_table` of a group of segments."""
+
+    geobox: GeoBox
+    shapes: Folder
+    geometry: Folder
+
+    def __call__(self, group: Group) -> None:
+        labels = labels_in(read_shapes(self.shapes, group).runs, group.reach)
+        areas = np.broadcast_to(pixel_areas(self.geobox, group.reach), labels.shape)
+        areas_m2 = np.bincount(labels.ravel() + 1, areas.ravel())[1:]
+        polygons = polygons_of(labels, group.reach, self.geobox.transform)
+        write_table(self.geometry, group.name, geometry_table(polygons, areas_m2))
+
+
+def polygons_of(labels: NDArray[np.int32], window: Window, transform: Any) -> NDArray[Any]:
+    """A valid polygon for each of the labels 0, 1, ..., each of which is 4-connected."""
+    corners, ring_ends, ring_labels = _trace(np.pad(labels, 1, constant_values=-1))
+    x, y = transform @ (corners[:, 0] + (window.col - 1), corners[:, 1] + (window.row - 1))
+    ring = np.repeat(np.arange(len(ring_ends)), np.diff(ring_ends, prepend=0))
+    rings = shapely.linearrings(x, y, indices=ring)
+    # A label's first ring is met at its top, so it is the shell.
+    order = np.argsort(ring_labels, kind="stable")
+    return shapely.polygons(rings[order], indices=ring_labels[order])
+
+
+@njit(cache=True, nogil=True)
+def _trace(labels: NDArray[np.int32]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """The corners (x, y) of all rings, where each ring ends, and its label. The rim must be -1.
+
+    A walk keeps its label on the left. Where the label touches itself at a corner the walk turns
+    right, which makes a shell and a hole that touch, not a ring that touches itself.
+    """
+    height, width = labels.shape
+    flat = labels.ravel()
+    ahead = np.array([-1, width, 1, -width])  # West, south, east, north: each a left turn.
+    corner = np.array([0, width, width + 1, 1])
+    walked = np.zeros(flat.size, np.bool_)
+    corners = np.empty((4 * flat.size, 2), np.int32)
+    ends, owners = np.empty(flat.size, np.int64), np.empty(flat.size, np.int32)
+    n_corners = n_rings = 0
+    for start in range(width, (height - 1) * width):
+        label = flat[start]
+        if label < 0 or flat[start - width] == label or walked[start]:
+            continue
+        pixel, heading = start, 0
+        while not (heading == 0 and walked[pixel]):
+            walked[pixel] |= heading == 0
+            front, right = pixel + ahead[heading], (heading + 3) % 4
+            turns_right = flat[front + ahead[right]] == label
+            if flat[front] == label and not turns_right:
+                pixel = front
+                continue
+            at = pixel + corner[heading]
+            corners[n_corners, 0], corners[n_corners, 1] = at % width, at // width
+            n_corners += 1
+            if turns_right:
+                pixel, heading = front + ahead[right], right
+            else:
+                heading = (heading + 1) % 4
+        ends[n_rings], owners[n_rings] = n_corners, label
+        n_rings += 1
+    return corners[:n_corners], ends[:n_rings], owners[:n_rings]

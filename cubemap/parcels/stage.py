@@ -1,0 +1,211 @@
+"""The parcels stage: one class for each parcel, as a map and as a table."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from cubemap.classify.maps import ClassMap
+from cubemap.cube.layers import Versions, open_layer
+from cubemap.cube.stack import Stack
+from cubemap.grid import NO_CLASS, Grid
+from cubemap.job.parcels import ParcelSettings, SegmentSettings
+from cubemap.models.bundle import Model
+from cubemap.models.parcel_card import (
+    PARCEL_FOREST_FILE,
+    SEGMENTATION_FILE,
+    STEPS_FILE,
+    rule_of,
+    target_of,
+)
+from cubemap.models.segmentation import Segmentation, learn_segmentation
+from cubemap.parcels.decide import Decider
+from cubemap.parcels.files import write_geopackage, write_geoparquet
+from cubemap.parcels.paint import Painter
+from cubemap.parcels.polygons import Tracer
+from cubemap.parcels.rows import segment_rows, supplied_rows
+from cubemap.runtime.engines import Unit
+from cubemap.runtime.fingerprints import fingerprint
+from cubemap.runtime.progress import say
+from cubemap.runtime.runner import Results, Runner
+from cubemap.runtime.storage import Folder
+from cubemap.segment.means import sum_series
+from cubemap.segment.outlines import Outlines
+from cubemap.segment.supplied import Supplied, place_parcels
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parcels:
+    """`write` puts parcels.parquet, and parcels.gpkg if asked for, into a local folder."""
+
+    map: ClassMap
+    summary: dict[str, Any]
+    version: str
+    write: Callable[[Path], list[Path]]
+
+
+@dataclass(frozen=True)
+class _Found:
+    """Parcels of either kind. `rows` makes their table from the verdicts and the classes' names."""
+
+    outlines: Outlines
+    rows: Callable[[Folder, tuple[str, ...]], Iterator[pa.Table]]
+    summary: dict[str, Any]
+    version: str
+
+
+def read_parcels(settings: ParcelSettings) -> Supplied | None:
+    """The job's file of parcels, checked, if it names one."""
+    return Supplied.checked(settings.file) if settings.file else None
+
+
+def check_parcels(settings: ParcelSettings, classes: Sequence[str], saved: Model | None) -> None:
+    """Refuse, before any work, what the labels or the saved model cannot give."""
+    target_of(settings, classes)
+    if saved:
+        rule_of(settings, saved)
+
+
+def make_parcels(
+    runner: Runner,
+    settings: ParcelSettings,
+    supplied: Supplied | None,
+    model: Model,
+    stack: Stack,
+    versions: Versions,
+    pixels: ClassMap,
+) -> Parcels:
+    rule, reason = rule_of(settings, model)
+    decider = Decider(
+        classes=pixels.classes,
+        confidence=pixels.confidence,
+        n_classes=len(pixels.names),
+        target=target_of(settings, pixels.names),
+        verdicts=runner.work / "parcels" / "verdicts",
+    )
+    if supplied:
+        found = _supplied(runner, supplied, stack.grid)
+    else:
+        found = _segments(runner, settings, model, stack, versions)
+    if rule == "forest":
+        steps = np.array(json.loads(model.files[STEPS_FILE]))
+        sums = sum_series(runner, "means", found.outlines, stack, versions, steps)
+        decider = replace(decider, sums=sums, forest=model.files[PARCEL_FOREST_FILE])
+    decided = _decide(runner, decider, found.outlines, versions, pixels)
+
+    summary = {"kind": settings.kind, "rule": rule, "reason": reason} | found.summary
+    if (model.card.parcels or {}).get("kind") == settings.kind:
+        summary["validation"] = (model.card.parcels or {}).get("validation")
+    counts = np.sum([(0, 0), *decided.values()], axis=0).tolist()
+    summary.setdefault("count", counts[0])
+    summary["without_class"] = summary["count"] - counts[1]
+    if supplied and summary["without_class"]:
+        runner.warn(_without_class(supplied, summary["without_class"], summary["count"]))
+    rows = partial(found.rows, decider.verdicts, pixels.names)
+    return Parcels(
+        map=_paint(runner, found.outlines, decider.verdicts, decided, pixels),
+        summary=summary,
+        version=fingerprint(found.version, decided.fingerprints, pixels.names, settings.geopackage),
+        write=partial(_write, rows, stack.grid.crs, settings.geopackage),
+    )
+
+
+def _supplied(runner: Runner, supplied: Supplied, grid: Grid) -> _Found:
+    placed = place_parcels(runner, supplied, grid)
+    return _Found(placed.outlines, partial(supplied_rows, placed), placed.counts, placed.version)
+
+
+def _segments(
+    runner: Runner, settings: ParcelSettings, model: Model, stack: Stack, versions: Versions
+) -> _Found:
+    segmentation = _segmentation(runner, settings, model, stack, versions)
+    say(f"parcels: scale {segmentation.settings.scale:g}, from the {segmentation.scale_from}")
+    outlines = segmentation.segment(runner, stack, versions, model.card)
+    geobox, geometry = stack.grid.geobox, runner.work / "parcels" / "polygons"
+    place = fingerprint(stack.grid.crs, geobox.transform[:6])
+    units = (Unit(group.name, fingerprint(place, group), group) for group in outlines.groups)
+    runner.map("polygons", Tracer(geobox, outlines.folder, geometry), units)
+    summary = {"segmentation": segmentation.describe()}
+    return _Found(outlines, partial(segment_rows, outlines, geometry), summary, place)
+
+
+def _segmentation(
+    runner: Runner, settings: ParcelSettings, model: Model, stack: Stack, versions: Versions
+) -> Segmentation:
+    """The model's, with the job's own keys over it. A model that has none fits it to this cube."""
+    keys = {key: value for key, value in settings.segment_keys.items() if value is not None}
+    if SEGMENTATION_FILE in model.files:
+        saved = Segmentation.from_json(json.loads(model.files[SEGMENTATION_FILE]))
+        if keys.get("layers", saved.settings.layers) == saved.settings.layers:
+            scale_from = "job" if "scale" in keys else saved.scale_from
+            return replace(
+                saved, settings=saved.settings.model_copy(update=keys), scale_from=scale_from
+            )
+    stored = runner.once(
+        "segmentation",
+        fingerprint(keys, model.card, versions.of()),
+        lambda: learn_segmentation(SegmentSettings(**keys), stack, model.card).to_json(),
+    )
+    return Segmentation.from_json(stored)
+
+
+def _decide(
+    runner: Runner, decider: Decider, outlines: Outlines, versions: Versions, pixels: ClassMap
+) -> Results:
+    rule = fingerprint(decider.n_classes, decider.target, decider.forest)
+    units = []
+    for group in outlines.groups:
+        series = versions.of(group.reach) if decider.forest else None
+        mark = fingerprint(rule, group, pixels.versions.of(group.reach), series)
+        task = outlines.folder, group, versions.grid.tiles_in(group.reach)
+        units.append(Unit(group.name, mark, task))
+    return runner.map("verdicts", decider, units)
+
+
+def _paint(
+    runner: Runner, outlines: Outlines, verdicts: Folder, decided: Results, pixels: ClassMap
+) -> ClassMap:
+    grid = pixels.classes.grid
+    classes = open_layer(runner, "parcels", "parcel_classes", grid, "uint8", NO_CLASS)
+    confidence = open_layer(runner, "parcels", "parcel_confidence", grid, "uint8", NO_CLASS)
+    groups, marks = outlines.by_tile(grid), {}
+    for tile in grid.tiles:
+        verdict_marks = [decided.fingerprints[group.name] for group in groups.get(tile, [])]
+        marks[tile] = fingerprint(tile, pixels.versions.of(tile), verdict_marks)
+    painter = Painter(
+        pixels=(pixels.classes, pixels.confidence),
+        painted=(classes, confidence),
+        shapes=outlines.folder,
+        verdicts=verdicts,
+    )
+    units = (Unit(tile.name, mark, (tile, groups.get(tile, []))) for tile, mark in marks.items())
+    runner.map("parcels", painter, units)
+    return replace(pixels, classes=classes, confidence=confidence, versions=Versions(grid, marks))
+
+
+def _without_class(supplied: Supplied, count: int, total: int) -> str:
+    if count == total:
+        return (
+            f"No parcel of {supplied.file.path} holds a mapped pixel, so the map is that of the "
+            "pixels. Check that the file is of this region, and check its CRS."
+        )
+    return (
+        f"{count:,} of the {total:,} supplied parcels have no class: they lie outside the region, "
+        "hold only unmapped pixels, or have no geometry. They keep their rows in parcels.parquet."
+    )
+
+
+def _write(
+    rows: Callable[[], Iterator[pa.Table]], crs: str, geopackage: bool, folder: Path
+) -> list[Path]:
+    written = [write_geoparquet(folder / "parcels.parquet", rows(), crs)]
+    if geopackage:
+        written.append(write_geopackage(folder / "parcels.gpkg", rows(), crs))
+    return written

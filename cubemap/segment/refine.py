@@ -1,0 +1,93 @@
+"""Straighten the borders that region merging leaves.
+
+Merging never takes a step back, so a pixel that noise sent across a field's edge in the first
+rounds stays there. Once the regions' means are known, border pixels can choose again.
+"""
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from cubemap.segment.merge import BOTTOM, LEFT, MEANS, RIGHT, TOP, Labels, Regions, describe
+
+SWEEPS = 4
+PULL = 1.5
+"""What each of a pixel's eight neighbours is worth, in squared units of the layers' noise."""
+
+
+def refine_borders(layers: NDArray[np.float32], labels: Labels, max_extent: int) -> Labels:
+    """Move border pixels to the neighbour that they resemble most (iterated conditional modes)."""
+    padded = np.pad(labels, 1, constant_values=-1)
+    _sweep(layers, padded, describe(layers, labels), max_extent, PULL, SWEEPS)
+    return _connected(padded)
+
+
+@njit(cache=True, nogil=True)
+def _sweep(
+    layers: NDArray[np.float32],
+    padded: Labels,
+    regions: Regions,
+    max_extent: int,
+    pull: float,
+    sweeps: int,
+) -> None:
+    height, width, n_layers = layers.shape
+    # A quarter of the pixels at a time, none of them neighbours, so that borders do not drift.
+    for turn in range(4 * sweeps):
+        for y in range(turn % 2, height, 2):
+            for x in range((turn + turn // 2) % 2, width, 2):
+                own = padded[y + 1, x + 1]
+                up, down = padded[y, x + 1], padded[y + 2, x + 1]
+                left, right = padded[y + 1, x], padded[y + 1, x + 2]
+                if own < 0 or (up ^ own) | (down ^ own) | (left ^ own) | (right ^ own) == 0:
+                    continue
+                best, least = own, np.inf
+                for r in (own, up, down, left, right):
+                    if r < 0 or (r in (own, best) and least < np.inf):
+                        continue
+                    if _extent_with(regions, r, y, x) > max_extent:
+                        continue
+                    alike = -int(r == own)
+                    for near in range(3):
+                        for across in range(3):
+                            alike += padded[y + near, x + across] == r
+                    distance = np.float32(0)
+                    for k in range(n_layers):
+                        distance += (layers[y, x, k] - regions[r, MEANS + k]) ** 2
+                    if distance - pull * alike < least:
+                        best, least = r, distance - pull * alike
+                if best != own:
+                    padded[y + 1, x + 1] = best
+                    regions[best, TOP] = min(regions[best, TOP], y)
+                    regions[best, LEFT] = min(regions[best, LEFT], x)
+                    regions[best, BOTTOM] = max(regions[best, BOTTOM], y + 1)
+                    regions[best, RIGHT] = max(regions[best, RIGHT], x + 1)
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _extent_with(regions: Regions, r: int, y: int, x: int) -> float:
+    return max(
+        max(regions[r, BOTTOM] - y, y + 1 - regions[r, TOP]),
+        max(regions[r, RIGHT] - x, x + 1 - regions[r, LEFT]),
+    )
+
+
+@njit(cache=True, nogil=True)
+def _connected(padded: Labels) -> Labels:
+    """The 4-connected pieces of the regions, numbered in the order of their first pixels."""
+    flat, width = padded.ravel(), padded.shape[1]
+    pieces, waiting = np.full(flat.size, -1, np.int32), np.empty(flat.size, np.int64)
+    n_pieces = 0
+    for first in range(flat.size):
+        if flat[first] < 0 or pieces[first] >= 0:
+            continue
+        pieces[first], waiting[0], n_waiting = n_pieces, first, 1
+        while n_waiting:
+            n_waiting -= 1
+            pixel = waiting[n_waiting]
+            for near in (pixel - width, pixel + width, pixel - 1, pixel + 1):
+                if flat[near] == flat[first] and pieces[near] < 0:
+                    pieces[near], waiting[n_waiting] = n_pieces, near
+                    n_waiting += 1
+        n_pieces += 1
+    return pieces.reshape(padded.shape)[1:-1, 1:-1].copy()

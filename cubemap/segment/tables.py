@@ -1,0 +1,44 @@
+"""Pieces of the table of parcels, as they wait in the job's storage."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import shapely
+from numpy.typing import NDArray
+
+from cubemap.ground import M2_PER_HA
+from cubemap.runtime.storage import Folder
+from cubemap.segment.outlines import read_piece
+
+BBOX = ("xmin", "ymin", "xmax", "ymax")
+
+
+def geometry_table(polygons: NDArray[Any], areas_m2: NDArray[np.float64]) -> pa.Table:
+    """The columns `area_ha`, `bbox` and `geometry`. A polygon may be None."""
+    missing = pa.array(shapely.is_missing(polygons))
+    return pa.table(
+        {
+            "area_ha": areas_m2 / M2_PER_HA,
+            "bbox": pa.StructArray.from_arrays(
+                list(shapely.bounds(polygons).T), BBOX, mask=missing
+            ),
+            "geometry": pa.array(shapely.to_wkb(polygons), pa.binary()),
+        }
+    )
+
+
+def table_bytes(table: pa.Table) -> bytes:
+    content = pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+    with pa.ipc.new_stream(content, table.schema, options=options) as stream:
+        stream.write(table)
+    return content.getvalue().to_pybytes()
+
+
+def write_table(folder: Folder, name: str, table: pa.Table) -> None:
+    folder.write(name, table_bytes(table))
+
+
+def read_table(folder: Folder, name: str) -> pa.Table:
+    return pa.ipc.open_stream(read_piece(folder, name)).read_all()
