@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,14 +14,17 @@ from zipfile import BadZipFile, ZipFile
 
 import geopandas
 import pandas as pd
+import pyarrow
 import pyogrio
-from geopandas import GeoDataFrame
+from geopandas import GeoDataFrame, GeoSeries
 
 from cubemap.errors import CubemapError
 from cubemap.inputs.tables import COORDINATE_ADVICE, Rows, find_header, points_of
 from cubemap.job.fields import VectorFile, is_url
 
 _ZIPPED = (".shp", ".gpkg", ".geojson", ".kml", ".fgb", ".tab", ".gml")
+
+Batches = Iterator[tuple[pyarrow.Table, GeoSeries]]
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class FileLayer:
     name: str
     columns: list[str]
     read: Callable[[], GeoDataFrame]
+    stream: Callable[[int], Batches] | None = None
 
 
 def list_layers(file: VectorFile) -> list[FileLayer]:
@@ -71,11 +76,26 @@ def _gdal_layers(file: VectorFile, path: str | None = None) -> list[FileLayer]:
         with _reading(file):
             return pyogrio.read_dataframe(path, layer=name, on_invalid="fix")
 
+    def stream(name: str, rows: int) -> Batches:
+        options = {"layer": name, "batch_size": rows, "use_pyarrow": True}
+        with _reading(file), pyogrio.open_arrow(path, **options) as (meta, batches):
+            for batch in batches:
+                yield _split(batch, meta["geometry_name"] or "wkb_geometry", meta["crs"])
+
+    def describe(name: str) -> FileLayer:
+        columns = list(pyogrio.read_info(path, layer=name)["fields"])
+        return FileLayer(name, columns, partial(read, name), partial(stream, name))
+
     return [
-        FileLayer(name, list(pyogrio.read_info(path, layer=name)["fields"]), partial(read, name))
+        describe(name)
         for name, geometry_type in pyogrio.list_layers(path)
         if geometry_type is not None
     ]
+
+
+def _split(batch: pyarrow.RecordBatch, column: str, crs: Any) -> tuple[pyarrow.Table, GeoSeries]:
+    shapes = GeoSeries.from_wkb(batch[column].to_numpy(False), crs=crs, on_invalid="fix")
+    return pyarrow.Table.from_batches([batch]).drop_columns(column), shapes
 
 
 def _zipped_layers(file: VectorFile) -> list[FileLayer]:
@@ -108,9 +128,18 @@ def _parquet_layers(file: VectorFile) -> list[FileLayer]:
         with _reading(file):
             return geopandas.read_parquet(file.path)
 
+    def stream(rows: int) -> Batches:
+        with _reading(file), pyarrow.parquet.ParquetFile(file.path) as source:
+            for batch in source.iter_batches(rows, columns=columns):
+                yield _split(batch, geo["primary_column"], shapes.get("crs", "OGC:CRS84"))
+
     schema = pyarrow.parquet.read_schema(file.path)
-    if b"geo" in (schema.metadata or {}):
-        return [FileLayer(Path(file.path).stem, schema.names, read)]
+    if geo := json.loads((schema.metadata or {}).get(b"geo", "{}")):
+        shapes = geo["columns"][geo["primary_column"]]
+        boxes = shapes.get("covering", {}).get("bbox", {}).get("xmin", [])[:1]
+        columns = [name for name in schema.names if name not in boxes]
+        is_wkb = shapes["encoding"] == "WKB"
+        return [FileLayer(Path(file.path).stem, columns, read, stream if is_wkb else None)]
     table = pd.read_parquet(file.path)
     return _table_layers(file, Path(file.path).stem, [schema.names, *table.to_numpy().tolist()])
 
@@ -129,7 +158,7 @@ def _text_layers(file: VectorFile) -> list[FileLayer]:
 def _workbook_layers(file: VectorFile) -> list[FileLayer]:
     from python_calamine import CalamineWorkbook
 
-    with CalamineWorkbook.from_path(file.path) as book:
+    with CalamineWorkbook.from_path(file.path, load_merged_cells=False) as book:
         sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in book.sheet_names}
     return [layer for name, rows in sheets.items() for layer in _table_layers(file, name, rows)]
 

@@ -13,7 +13,7 @@ from cubemap.errors import CubemapError
 from cubemap.job.fields import VectorFile
 
 if TYPE_CHECKING:
-    from geopandas import GeoDataFrame, GeoSeries
+    from geopandas import GeoSeries
 
 
 def given_crs(file: VectorFile) -> CRS | None:
@@ -31,9 +31,9 @@ def fits_degrees(shapes: Any, either_order: bool = False) -> bool:
     return bool(max(x, y) <= 360.001 and (min(x, y) if either_order else y) <= 90.001)
 
 
-def with_crs(frame: GeoDataFrame, file: VectorFile) -> GeoDataFrame:
-    """The frame with the CRS that it states or was given, if its coordinates can be in it."""
-    stated, given, shapes = frame.crs, given_crs(file), frame.geometry.to_numpy()
+def with_crs(series: GeoSeries, file: VectorFile) -> GeoSeries:
+    """The shapes with the CRS that their file states or was given, if their coordinates can be in it."""
+    stated, given, shapes = series.crs, given_crs(file), series.to_numpy()
     # GeoJSON claims degrees whatever it holds.
     in_metres = not fits_degrees(shapes, either_order=True)
     if stated and ("undefined" in stated.name.lower() or (stated.is_geographic and in_metres)):
@@ -57,7 +57,7 @@ def with_crs(frame: GeoDataFrame, file: VectorFile) -> GeoDataFrame:
             f"{file.path} has a latitude of {latitude:g}, so longitude and latitude seem to be "
             "swapped. Swap them back: x is the longitude."
         )
-    return frame.set_crs(crs, allow_override=True)
+    return series.set_crs(crs, allow_override=True)
 
 
 def why_outside(shapes: GeoSeries, area: Any, crs: Any) -> str:

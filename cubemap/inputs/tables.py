@@ -91,13 +91,14 @@ def _geometry(cells: list[Any], where: str) -> Any:
     if all(class_name(cell) is None for cell in cells):
         return None
     if len(cells) == 2:
-        return shapely.Point([_number(cell, where) for cell in cells])
+        return shapely.Point([read_number(cell, where) for cell in cells])
     if (shape := shapely.from_wkt(str(cells[0]), on_invalid="ignore")) is None:
         raise CubemapError(f"{where} has '{cells[0]!s:.40}' as its geometry. Write it as WKT.")
     return shape
 
 
-def _number(cell: Any, where: str) -> float:
+def read_number(cell: Any, where: str) -> float:
+    """A number with a decimal point or a decimal comma. `where` starts the error's message."""
     text = re.sub(r"[\s°]", "", str(cell)).replace("\N{MINUS SIGN}", "-")
     if "," in text and "." in text:  # The earlier mark groups thousands.
         text = text.replace(min(",.", key=text.index), "")
@@ -107,6 +108,6 @@ def _number(cell: Any, where: str) -> float:
     except ValueError:
         pass
     raise CubemapError(
-        f"{where} has '{class_name(cell) or ''}' as a coordinate. Write a plain number, "
+        f"{where} has '{class_name(cell) or ''}' where a number is due. Write a plain number, "
         "such as -3.25 or -3,25."
     )

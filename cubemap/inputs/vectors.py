@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,8 @@ from cubemap.inputs.classes import match_classes
 from cubemap.job.fields import VectorFile
 
 if TYPE_CHECKING:
-    from geopandas import GeoDataFrame
+    import pyarrow
+    from geopandas import GeoDataFrame, GeoSeries
 
     from cubemap.inputs.formats import FileLayer
 
@@ -21,22 +23,40 @@ def read_vector(file: VectorFile, column: str | None = None) -> GeoDataFrame:
     Of several layers, the one named in `file` is read, or else the only one that has `column`.
     That column is found in any letter case, and is returned under the name given here.
     """
-    import shapely
-
-    from cubemap.inputs.formats import list_layers
-    from cubemap.inputs.placement import with_crs
-
-    layer = _choose_layer(list_layers(file), file, column)
-    frame = layer.read()
+    layer = _choose_layer(file, column)
+    frame = layer.read().reset_index(drop=True)
     if frame.geometry.name != "geometry":
         frame = frame.rename_geometry("geometry")
     if column is not None:
         frame = frame.rename(columns={find_column(layer.columns, column): column})
-    frame = with_crs(frame.reset_index(drop=True), file)
-    shapes = shapely.force_2d(frame.geometry.to_numpy())
-    broken = ~shapely.is_valid(shapes)
-    shapes[broken] = shapely.make_valid(shapes[broken], method="structure", keep_collapsed=False)
-    return frame.set_geometry(shapes, crs=frame.crs)
+    shapes = _cleaned(frame.geometry, file)
+    return frame.set_crs(shapes.crs, allow_override=True).set_geometry(shapes)
+
+
+def read_batches(file: VectorFile, rows: int) -> Iterator[tuple[pyarrow.Table, GeoSeries]]:
+    """The columns and geometries of `read_vector`, at most `rows` features at a time."""
+    import pyarrow
+
+    layer = _choose_layer(file, None)
+    if layer.stream:
+        for table, shapes in layer.stream(rows):
+            yield table, _cleaned(shapes, file)
+        return
+    frame = read_vector(file)
+    cells = frame.drop(columns="geometry")
+    texts = dict.fromkeys(cells.select_dtypes(object), "string")
+    table = pyarrow.Table.from_pandas(cells.astype(texts), preserve_index=False)
+    for start in range(0, len(frame), rows):
+        yield table.slice(start, rows), frame.geometry[start : start + rows].reset_index(drop=True)
+
+
+def _cleaned(shapes: GeoSeries, file: VectorFile) -> GeoSeries:
+    from cubemap.inputs.placement import with_crs
+
+    shapes = with_crs(shapes, file).force_2d()
+    broken = ~shapes.is_valid & ~shapes.isna()
+    shapes[broken] = shapes[broken].make_valid(method="structure", keep_collapsed=False)
+    return shapes
 
 
 def find_column(columns: list[str], wanted: str) -> str | None:
@@ -47,7 +67,10 @@ def find_column(columns: list[str], wanted: str) -> str | None:
     return columns[position] if position >= 0 else None
 
 
-def _choose_layer(layers: list[FileLayer], file: VectorFile, column: str | None) -> FileLayer:
+def _choose_layer(file: VectorFile, column: str | None) -> FileLayer:
+    from cubemap.inputs.formats import list_layers
+
+    layers = list_layers(file)
     if file.layer is not None:
         names = [layer.name for layer in layers]
         layers = [layer for layer in layers if layer.name == file.layer]

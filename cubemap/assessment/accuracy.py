@@ -1,0 +1,239 @@
+"""From a map's tally and its reference to the object that `assess --json` prints."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cubemap.assessment import designs
+from cubemap.assessment.checks import Placed
+from cubemap.assessment.estimators import Sample, estimate_map
+from cubemap.assessment.kernels import OUTSIDE, UNMAPPED
+from cubemap.assessment.reference import Reference
+from cubemap.assessment.tally import Tally
+from cubemap.assessment.zonal import UNITS_FOR_AN_INTERVAL, estimate_zones
+from cubemap.assessment.zones import OUTSIDE_ZONES
+from cubemap.errors import CubemapError
+from cubemap.inputs.classes import match_classes, sort_classes
+from cubemap.inputs.placement import why_outside
+from cubemap.metrics.confusion import accuracies, confusion_matrix
+
+_HOW_TO_GET_AREAS = (
+    "Area estimates and intervals need a probability sample: draw one with `cubemap sample`, or "
+    "declare the design of this one as stratified (by this map's classes) or random."
+)
+_LEFT_OUT = {
+    "unlabelled": "have no label or no location",
+    "training": "are also training labels",
+    "outside": "lie outside the map",
+    "nodata": "lie on unmapped pixels",
+}
+
+
+@dataclass(frozen=True)
+class _Design:
+    name: str | None
+    method: str
+    sample: Sample | None = None
+    units: NDArray[np.bool_] | None = None
+
+
+def zone_rows(placed: Placed, tally: Tally) -> dict[str, int]:
+    """The tally's row for each zone, and for the land outside them all if there is any."""
+    zones = placed.checks.zones
+    if zones is None:
+        return {}
+    if tally.hectares[-1].any() and not tally.hectares[:-1].any():
+        geobox = placed.overlay.geobox
+        reason = why_outside(zones.shapes, geobox.extent.geom, str(geobox.crs))
+        raise CubemapError(f"No zone of {zones.path} holds any mapped land. {reason}")
+    names = zones.names + [OUTSIDE_ZONES] * bool(tally.hectares[-1].any())
+    return {name: row for row, name in enumerate(names)}
+
+
+def describe_accuracy(placed: Placed, tally: Tally, map_names: Sequence[str]) -> dict[str, Any]:
+    """Classes that only the reference has follow the map's, and their units count as errors."""
+    reference = placed.checks.reference
+    assert reference is not None
+    used = (tally.unit_classes >= 0) & ~placed.in_training
+    units = _count_units(reference, placed, tally)
+    labels = reference.units["label"].to_numpy()
+    lacking = _lacking_classes(labels[used], map_names, reference.path)
+    names = [*map_names, *lacking]
+    hectares = np.pad(tally.hectares, ((0, 0), (0, len(lacking))))
+    mapped, truth = tally.unit_classes, np.array(match_classes(labels, names))
+    design = _choose_design(reference, ~placed.in_training, mapped, truth, names, hectares.sum(0))
+
+    zones = zone_rows(placed, tally)
+    counts = confusion_matrix(mapped[used], truth[used], len(names))
+    zone_units = np.bincount(placed.unit_zones[used], minlength=len(hectares))
+    result = _plain_figures(counts, names, hectares, zones)
+    if design.sample is not None:
+        _add_estimates(result, design.sample, placed.unit_zones[design.units], hectares, zones)
+    result |= {
+        "unmapped_ha": tally.unmapped_ha,
+        "design": design.name,
+        "method": design.method,
+        "units": units,
+        "zone_units": {name: int(zone_units[row]) for name, row in zones.items()},
+    }
+    return result | {"warnings": _warnings(result, reference, design, lacking)}
+
+
+def _count_units(reference: Reference, placed: Placed, tally: Tally) -> dict[str, int]:
+    classes = tally.unit_classes[~placed.in_training]
+    units = {
+        "used": int((classes >= 0).sum()),
+        "unlabelled": reference.unlabelled,
+        "training": int(placed.in_training.sum()),
+        "outside": int((classes == OUTSIDE).sum()),
+        "nodata": int((classes == UNMAPPED).sum()),
+    }
+    if units["outside"] == len(reference.units):
+        geobox = placed.overlay.geobox
+        reason = why_outside(reference.units.geometry, geobox.extent.geom, str(geobox.crs))
+        raise CubemapError(f"All units of {reference.path} lie outside the map. {reason}")
+    if not units["used"]:
+        raise CubemapError(
+            f"No unit of {reference.path} can check the map: {_left_out(units)}. Give a reference "
+            "on mapped land that the model did not learn from; `cubemap sample` draws one."
+        )
+    return units
+
+
+def _lacking_classes(labels: NDArray[np.object_], names: Sequence[str], path: str) -> list[str]:
+    found = np.array(match_classes(labels, names)) >= 0
+    if not found.any():
+        raise CubemapError(
+            f"The classes of {path} ({_some(sort_classes(labels))}) are none of the map's "
+            f"({_some(names)}). Check the column, or label the reference with the map's names."
+        )
+    return sort_classes(labels[~found])
+
+
+def _choose_design(
+    reference: Reference,
+    kept: NDArray[np.bool_],
+    mapped: NDArray[np.int64],
+    truth: NDArray[np.int64],
+    names: list[str],
+    mapped_ha: NDArray[np.float64],
+) -> _Design:
+    """Strata stored with the sample win over a declared design."""
+    used, strata = kept & (mapped >= 0), reference.strata
+    on_map = mapped[used], truth[used], mapped_ha
+    stored = [] if reference.stratum is None else reference.stratum
+    follows_map = not len(stored) or (np.array(match_classes(stored, names)) == mapped)[kept].all()
+    by_class = "Stratified random sample, with the map's classes as strata (Olofsson et al. 2014)."
+    if strata and follows_map and strata.are_classes(names, mapped_ha):
+        return _Design("stored strata", by_class, designs.stratified_by_class(*on_map), used)
+    if strata:
+        stratum = np.array(match_classes(stored, strata.names))[kept]
+        sample = designs.other_strata(mapped[kept], truth[kept], mapped_ha, stratum, strata)
+        method = (
+            "Stratified random sample, with strata other than the map's classes (Stehman 2014)."
+        )
+        return _Design("stored strata", method, sample, kept)
+    if reference.design == "random":
+        method = (
+            "Simple random sample, post-stratified by the map's classes (Olofsson et al. 2014)."
+        )
+        return _Design("random", method, designs.simple_random(*on_map), used)
+    if reference.design is None:
+        return _Design(
+            None, f"No design is declared: accuracies are plain counts. {_HOW_TO_GET_AREAS}"
+        )
+    if len(stored) and (np.array(match_classes(stored, names)) != mapped)[used].any():
+        raise CubemapError(
+            f"The column 'stratum' of {reference.path} differs from this map's classes, and the "
+            "strata's sizes are unknown. Add each stratum's area in a column 'stratum_ha'."
+        )
+    return _Design("stratified", by_class, designs.stratified_by_class(*on_map), used)
+
+
+def _plain_figures(
+    counts: NDArray[np.int64], names: list[str], hectares: NDArray, zones: dict[str, int]
+) -> dict[str, Any]:
+    def bare(value: float | None = None) -> dict[str, float | None]:
+        return {"value": value, "low": None, "high": None}
+
+    def areas(row: NDArray[np.float64]) -> dict[str, dict[str, Any]]:
+        return {
+            name: {"mapped_ha": float(row[i]), "area_ha": bare()} for i, name in enumerate(names)
+        }
+
+    plain, whole = accuracies(counts, names), areas(hectares.sum(axis=0))
+    return {
+        "overall": bare(plain["overall"]),
+        "kappa": plain["kappa"],
+        "matrix": plain["matrix"],
+        "proportions": None,
+        "classes": {
+            name: {kind: bare(value) for kind, value in scores.items()} | whole[name]
+            for name, scores in plain["classes"].items()
+        },
+        "zones": {name: areas(hectares[row]) for name, row in zones.items()},
+    }
+
+
+def _add_estimates(
+    result: dict[str, Any],
+    sample: Sample,
+    unit_zones: NDArray[np.int64],
+    hectares: NDArray[np.float64],
+    zones: dict[str, int],
+) -> None:
+    whole, proportions = estimate_map(sample), sample.matrix / sample.matrix.sum()
+    result["overall"], result["proportions"] = whole.overall.at(0), proportions.tolist()
+    result["kappa"] = accuracies(proportions, list(result["classes"]))["kappa"]
+    for i, figures in enumerate(result["classes"].values()):
+        figures["users"], figures["producers"] = whole.users.at(i), whole.producers.at(i)
+        figures["area_ha"] = whole.area_ha.at(i)
+    if zones:
+        by_zone = estimate_zones(sample, unit_zones, hectares)
+        for name, row in zones.items():
+            for i, figures in enumerate(result["zones"][name].values()):
+                figures["area_ha"] = by_zone.at(row, i)
+
+
+def _warnings(
+    result: dict[str, Any], reference: Reference, design: _Design, lacking: list[str]
+) -> list[str]:
+    warnings = []
+    if left_out := _left_out(result["units"]):
+        warnings.append(f"Reference units are left out: {left_out}.")
+    if lacking:
+        warnings.append(f"Reference classes that the map lacks count as errors: {_some(lacking)}.")
+    if repeats := int(reference.units.geometry.to_wkb().duplicated().sum()):
+        warnings.append(f"{repeats} reference units repeat the location of another. Each counts.")
+    if design.sample is None:
+        return [*warnings, _HOW_TO_GET_AREAS]
+    if (reference.units.geom_type != "Point").any():
+        warnings.append(
+            "Each reference polygon is one unit. The estimates hold if polygons were drawn in "
+            "proportion to their area, as the fields under random points are."
+        )
+    if design.sample.unknown_ha:
+        warnings.append(
+            f"{design.sample.unknown_ha:,.2f} ha of the map lie in strata with under two reference "
+            "units, or beyond the land that was sampled. Their error is unknown, and the intervals "
+            "are wider by all of that area. Add units there."
+        )
+    if thin := [zone for zone, n in result["zone_units"].items() if n < UNITS_FOR_AN_INTERVAL]:
+        warnings.append(
+            f"Zones with under {UNITS_FOR_AN_INTERVAL} reference units borrow the region's error "
+            f"rates and have no interval: {_some(thin)}."
+        )
+    return warnings
+
+
+def _left_out(units: dict[str, int]) -> str:
+    return ", ".join(f"{units[key]} {why}" for key, why in _LEFT_OUT.items() if units[key])
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

@@ -1,0 +1,107 @@
+"""The reference and the zones, read from their files and laid on a map."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from cubemap.assessment.reference import Reference, read_reference
+from cubemap.assessment.zones import Zones, read_zones
+from cubemap.job.assessment import ReferenceFile, ZoneFile
+
+if TYPE_CHECKING:
+    from geopandas import GeoSeries
+    from odc.geo.geobox import GeoBox
+
+    from cubemap.assessment.tally import Overlay
+
+Shapes = NDArray[np.object_]
+_SHARED_WITH_TRAINING = 0.1
+
+
+@dataclass(frozen=True)
+class Checks:
+    reference: Reference | None
+    zones: Zones | None
+
+
+def read_checks(reference: ReferenceFile | None, zones: ZoneFile | None) -> Checks:
+    """Read both files, so that their faults are found before any work."""
+    return Checks(
+        read_reference(reference) if reference else None, read_zones(zones) if zones else None
+    )
+
+
+@dataclass(frozen=True)
+class Placed:
+    """Checks on a map: each unit's zone (or the last row), and whether it was trained on."""
+
+    checks: Checks
+    overlay: Overlay
+    unit_zones: NDArray[np.int64]
+    in_training: NDArray[np.bool_]
+
+
+def place(checks: Checks, geobox: GeoBox, training: GeoSeries | None = None) -> Placed:
+    from cubemap.assessment.spans import Outlines
+    from cubemap.assessment.tally import Overlay
+
+    zones = _in_pixels(checks.zones.shapes if checks.zones else None, geobox)
+    units = _in_pixels(checks.reference.units.geometry if checks.reference else None, geobox)
+    anchors = _anchors(units)
+    unit, zone = shapely.STRtree(shapely.points(anchors + 0.5)).query(zones, "intersects")[::-1]
+    unit_zones = np.full(len(units), len(zones))
+    unit_zones[unit] = zone
+    overlay = Overlay(geobox, Outlines.of(zones), Outlines.of(units), anchors)
+    return Placed(checks, overlay, unit_zones, _overlap(units, _in_pixels(training, geobox)))
+
+
+def _in_pixels(shapes: GeoSeries | None, geobox: GeoBox) -> Shapes:
+    """Shapes that the map's CRS cannot express become a point off the map."""
+    if shapes is None or geobox.crs is None:
+        return np.array([], object)
+    if not shapes.crs.equals(geobox.crs.proj, ignore_axis_order=True):
+        # A straight edge bends in another CRS, so it gets a vertex about every 500 m.
+        shapes = shapes.segmentize(0.005 if shapes.crs.is_geographic else 500)
+        shapes = shapes.to_crs(geobox.crs.proj)
+    middle = (geobox.transform @ (geobox.width / 2, geobox.height / 2))[0]
+    wraps = geobox.crs.geographic and geobox.boundingbox.span_x < 180
+
+    def move(points: NDArray[np.float64]) -> NDArray[np.float64]:
+        x, y = points.T
+        if wraps:  # The map may run past the date line.
+            x = x - 360 * np.round((x - middle) / 360)
+        # Rounding keeps a point on a pixel's edge from slipping into its neighbour.
+        return np.column_stack(~geobox.transform @ (x, y)).round(6)
+
+    with np.errstate(invalid="ignore"):
+        finite = np.isfinite(shapes.bounds.to_numpy()).all(axis=1)
+        return np.where(finite, shapely.transform(shapes.to_numpy(), move), shapely.Point(-9, -9))
+
+
+def _anchors(shapes: Shapes) -> NDArray[np.int64]:
+    """The (column, row) of a pixel in each shape."""
+    return np.floor(shapely.get_coordinates(shapely.point_on_surface(shapes))).astype(np.int64)
+
+
+def _overlap(units: Shapes, labels: Shapes) -> NDArray[np.bool_]:
+    """Which units share ground with a label. Neighbouring fields, which only touch, do not."""
+    found = np.zeros(len(units), bool)
+    if len(units) and len(labels):
+        units, labels = _footprints(units), _footprints(shapely.get_parts(labels))
+        unit, label = shapely.STRtree(labels).query(units, "intersects")
+        shared = shapely.area(shapely.intersection(units[unit], labels[label]))
+        smaller = np.minimum(shapely.area(units[unit]), shapely.area(labels[label]))
+        found[unit[shared > _SHARED_WITH_TRAINING * smaller]] = True
+    return found
+
+
+def _footprints(shapes: Shapes) -> Shapes:
+    """A point stands for its pixel."""
+    col, row = _anchors(shapes).T
+    pixels = shapely.box(col, row, col + 1, row + 1)
+    return np.where(shapely.area(shapes) > 0, shapely.make_valid(shapes), pixels)

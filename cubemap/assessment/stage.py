@@ -1,0 +1,95 @@
+"""The `assess` stage of a job."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cubemap.assessment.checks import Checks, Placed, place, read_checks
+from cubemap.grid import NO_CLASS
+from cubemap.inputs.classes import match_classes
+from cubemap.runtime.engines import Unit, in_process, on_dask
+from cubemap.runtime.fingerprints import fingerprint
+from cubemap.window import Window
+
+if TYPE_CHECKING:
+    from geopandas import GeoSeries
+
+    from cubemap.assessment.tally import BlockSums, Overlay, Tally
+    from cubemap.classify.maps import ClassMap
+    from cubemap.cube.layers import Layer
+    from cubemap.runtime.runner import Runner
+
+__all__ = ["Checks", "assess_map", "read_checks"]
+
+_BLOCKS_WORTH_WORKERS = 16
+
+
+def assess_map(
+    runner: Runner,
+    checks: Checks,
+    final: ClassMap,
+    pixels: ClassMap | None,
+    training: GeoSeries | None,
+) -> dict[str, Any]:
+    """The summary's areas and, with a reference, its accuracy. `pixels` precedes any parcels."""
+    from cubemap.assessment.accuracy import describe_accuracy, zone_rows
+
+    placed = place(checks, final.classes.grid.geobox, training)
+    tally = _tally(runner, "assess", placed.overlay, final)
+    summary: dict[str, Any] = {
+        "area_ha": dict(zip(final.names, tally.hectares.sum(axis=0).tolist(), strict=True)),
+        "unmapped_ha": tally.unmapped_ha,
+        "zones": {
+            zone: dict(zip(final.names, tally.hectares[row].tolist(), strict=True))
+            for zone, row in zone_rows(placed, tally).items()
+        },
+        "warnings": list(checks.zones.warnings) if checks.zones else [],
+    }
+    if checks.reference:
+        summary["accuracy"] = describe_accuracy(placed, tally, final.names)
+        summary["warnings"] += summary["accuracy"]["warnings"]
+        if pixels is not None and pixels is not final:
+            summary |= _pixel_vs_parcel(runner, placed, tally, pixels)
+    return summary
+
+
+def _pixel_vs_parcel(runner: Runner, placed: Placed, final: Tally, pixels: ClassMap) -> dict:
+    from cubemap.assessment.comparison import compare_maps
+
+    assert placed.checks.reference is not None
+    truth = np.array(match_classes(placed.checks.reference.units["label"], pixels.names))
+    before = _tally(runner, "assess-pixels", placed.overlay, pixels).unit_classes
+    both = (before >= 0) & (final.unit_classes >= 0) & ~placed.in_training
+    right = (before == truth)[both], (final.unit_classes == truth)[both]
+    return {"pixel_vs_parcel": compare_maps(*right)} if both.any() else {}
+
+
+def _tally(runner: Runner, step: str, overlay: Overlay, source: ClassMap) -> Tally:
+    from cubemap.assessment.tally import BLOCK
+
+    grid = source.classes.grid
+    shared = fingerprint(grid, overlay.zones, overlay.units, overlay.anchors)
+    units = [
+        Unit(block.name, fingerprint(shared, source.versions.of(block)), block)
+        for block in grid.blocks(BLOCK)
+    ]
+    engine = on_dask if len(units) > _BLOCKS_WORTH_WORKERS else in_process
+    sums = runner.map(step, _SumBlock(overlay, source.classes), units, engine)
+    return overlay.add_up(sums.values(), np.arange(len(source.names)))
+
+
+@dataclass(frozen=True)
+class _SumBlock:
+    overlay: Overlay
+    layer: Layer
+
+    def __call__(self, window: Window) -> BlockSums:
+        from cubemap.assessment.kernels import OUTSIDE, UNMAPPED
+
+        classes = self.layer.read(window).astype(np.int16)
+        classes[classes == NO_CLASS] = UNMAPPED
+        classes[~self.layer.grid.inside(window)] = OUTSIDE
+        return self.overlay.sum_block(classes, window)
