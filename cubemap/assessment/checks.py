@@ -28,6 +28,10 @@ class Checks:
     reference: Reference | None
     zones: Zones | None
 
+    @property
+    def warnings(self) -> list[str]:
+        return list(self.zones.warnings) if self.zones else []
+
 
 def read_checks(reference: ReferenceFile | None, zones: ZoneFile | None) -> Checks:
     """Read both files, so that their faults are found before any work."""

@@ -24,7 +24,7 @@ _PIXEL_COLUMNS = "stratum_pixels", "stratum_pi"
 
 @dataclass(frozen=True, kw_only=True)
 class Reference:
-    """`units` has a `label` and a `geometry` for each point or polygon.
+    """`units` has a `label` and a `geometry` for each unit, indexed by its row in the file.
 
     `stratum` names each unit's stratum if the file does; `strata` is set if it has their sizes.
     """
@@ -41,7 +41,7 @@ class Reference:
         keep = np.array([label is not None for label in labels])
         return replace(
             self,
-            units=self.units.assign(label=labels)[keep].reset_index(drop=True),
+            units=self.units.assign(label=labels)[keep],
             unlabelled=self.unlabelled + int((~keep).sum()),
             stratum=None if self.stratum is None else self.stratum[keep],
         )
@@ -49,7 +49,7 @@ class Reference:
 
 def read_reference(file: ReferenceFile) -> Reference:
     labelled = read_labelled(file, file.column)
-    units = _one_point_a_row(labelled.frame)
+    units = _one_point_a_row(labelled.frame.set_axis(labelled.rows))
     column = find_column(list(units.columns), "stratum")
     # Rows that were left without a label still tell the size of their stratum.
     rows = read_vector(file, file.column) if column and labelled.empty else units
@@ -68,7 +68,7 @@ def _one_point_a_row(frame: GeoDataFrame) -> GeoDataFrame:
     import pandas as pd
 
     several = frame.geom_type == "MultiPoint"
-    return pd.concat([frame[~several], frame[several].explode()], ignore_index=True)
+    return pd.concat([frame[~several], frame[several].explode()])
 
 
 def _stored_strata(rows: GeoDataFrame, column: str, path: str) -> StoredStrata | None:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cubemap.assessment.checks import Checks, Placed, place, read_checks
-from cubemap.grid import NO_CLASS
 from cubemap.inputs.classes import match_classes
 from cubemap.runtime.engines import Unit, in_process, on_dask
 from cubemap.runtime.fingerprints import fingerprint
+from cubemap.sensors import NO_CLASS
 from cubemap.window import Window
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def assess_map(
             zone: dict(zip(final.names, tally.hectares[row].tolist(), strict=True))
             for zone, row in zone_rows(placed, tally).items()
         },
-        "warnings": list(checks.zones.warnings) if checks.zones else [],
+        "warnings": checks.warnings,
     }
     if checks.reference:
         summary["accuracy"] = describe_accuracy(placed, tally, final.names)

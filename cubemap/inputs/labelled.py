@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+from numpy.typing import NDArray
+
 from cubemap.errors import CubemapError
 from cubemap.inputs.classes import sort_classes, unify_spellings
 from cubemap.inputs.vectors import read_vector
@@ -18,11 +21,13 @@ if TYPE_CHECKING:
 class Labelled:
     """`frame` has the file's columns, `geometry` and `label`, in one spelling a class.
 
-    `empty` counts the rows that were left out for want of a label or a geometry.
+    `empty` counts the rows that were left out for want of a label or a geometry, and `rows`
+    gives the others' positions in the file.
     """
 
     frame: GeoDataFrame
     empty: int
+    rows: NDArray[np.int64]
 
     @property
     def classes(self) -> list[str]:
@@ -38,4 +43,6 @@ def read_labelled(file: VectorFile, column: str) -> Labelled:
             f"None of the {len(frame)} rows of {file.path} has both a location and a value in "
             f"'{column}'. Fill that column in, or name another."
         )
-    return Labelled(frame[usable].reset_index(drop=True), int((~usable).sum()))
+    return Labelled(
+        frame[usable].reset_index(drop=True), int((~usable).sum()), np.flatnonzero(usable)
+    )

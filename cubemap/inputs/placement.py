@@ -32,7 +32,7 @@ def fits_degrees(shapes: Any, either_order: bool = False) -> bool:
 
 
 def with_crs(series: GeoSeries, file: VectorFile) -> GeoSeries:
-    """The shapes with the CRS that their file states or was given, if their coordinates can be in it."""
+    """The shapes with the CRS that their file states or was given, if it fits them."""
     stated, given, shapes = series.crs, given_crs(file), series.to_numpy()
     # GeoJSON claims degrees whatever it holds.
     in_metres = not fits_degrees(shapes, either_order=True)

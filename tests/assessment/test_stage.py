@@ -1,8 +1,6 @@
 import geopandas as gpd
 import numpy as np
 import pytest
-import shapely
-from affine import Affine
 from odc.geo.geobox import GeoBox
 from scipy.stats import binomtest
 
@@ -16,18 +14,9 @@ from cubemap.job.assessment import ReferenceFile, ZoneFile
 from cubemap.runtime.cluster import Cluster
 from cubemap.runtime.runner import Runner
 from cubemap.runtime.storage import Folder
+from tests.assessment.simulated import CRS, TRANSFORM, box, point
 
-CRS = "EPSG:3035"
-TRANSFORM = Affine(10, 0, 4_000_000, 0, -10, 3_000_000)
 NAMES = ("maize", "rice")
-
-
-def box(left, top, right, bottom):
-    return shapely.box(*TRANSFORM @ (left, bottom), *TRANSFORM @ (right, top))
-
-
-def point(col, row):
-    return shapely.Point(TRANSFORM @ (col + 0.5, row + 0.5))
 
 
 @pytest.fixture

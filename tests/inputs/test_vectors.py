@@ -88,9 +88,9 @@ def test_the_layer_is_the_one_with_the_column_or_must_be_named(tmp_path):
     with pytest.raises(CubemapError, match="several layers that fit: 2018, 2019"):
         read(path)
     assert len(read(path, layer="2019")) == 1
-    with pytest.raises(CubemapError, match="no layer 'road'. Did you mean 'roads'"):
+    with pytest.raises(CubemapError, match=r"no layer 'road'. Did you mean 'roads'"):
         read(path, layer="road")
-    with pytest.raises(CubemapError, match="no column 'corp'. Did you mean 'crop'"):
+    with pytest.raises(CubemapError, match=r"no column 'corp'. Did you mean 'crop'"):
         read(path, "corp")
 
 

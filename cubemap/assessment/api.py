@@ -1,0 +1,81 @@
+"""`cubemap.assess`: accuracy and areas of any class raster."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from cubemap.assessment.checks import place, read_checks
+from cubemap.errors import CubemapError
+from cubemap.job.assessment import Design, ReferenceFile, ZoneFile
+from cubemap.job.fields import VectorFile
+
+File = TypeVar("File", bound=VectorFile)
+Given = str | Path | Mapping[str, Any] | None
+
+
+def assess(
+    map: str | Path,
+    reference: Given,
+    column: str | None = None,
+    *,
+    design: Design | None = None,
+    zones: Given = None,
+    zone_column: str | None = None,
+    nodata: int | None = None,
+) -> dict[str, Any]:
+    """The object that `cubemap assess --json` prints.
+
+    Parameters
+    ----------
+    map
+        A class raster, or a pattern that names its tiles.
+    reference, zones
+        A path, or a mapping as in a job file: `{"path": ..., "layer": ..., "crs": ...}`.
+    column, zone_column
+        The columns with each unit's true class and each zone's name.
+    design
+        "stratified" (by this map's classes) or "random". Strata that the reference stores win.
+        With neither, the result has no area estimates and no intervals.
+    nodata
+        A pixel value that is no class, besides the one that the raster declares.
+    """
+    checks = read_checks(
+        describe_file(ReferenceFile, "reference", reference, column=column, design=design),
+        describe_file(ZoneFile, "zones", zones, column=zone_column),
+    )
+    if checks.reference is None:
+        raise CubemapError("There is no reference. Give one; `cubemap sample` draws it.")
+
+    from cubemap.assessment.accuracy import describe_accuracy
+    from cubemap.assessment.rasters import ClassRaster
+    from cubemap.assessment.streaming import tally_source
+
+    raster = ClassRaster(map, nodata)
+    placed = place(checks, raster.geobox)
+    tally, listed = tally_source(raster, placed.overlay)
+    result = describe_accuracy(placed, tally, [raster.legend.names[i] for i in listed])
+    result["warnings"] += raster.warnings + checks.warnings
+    return result
+
+
+def describe_file(kind: type[File], role: str, given: Given, **options: Any) -> File | None:
+    """A section of a job, from a path or a mapping and the options that are set."""
+    options = {key: value for key, value in options.items() if value is not None}
+    if given is None and options:
+        raise CubemapError(f"A {next(iter(options))} is given for the {role}, but no file. Add it.")
+    if given is None:
+        return None
+    section = {**(given if isinstance(given, Mapping) else {"path": given}), **options}
+    try:
+        return kind.model_validate(section | {"path": str(section.get("path", ""))})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = fault["msg"].removeprefix("Value error, ").partition(" A relative path")[0]
+        if fault["type"] == "missing":
+            cause = "it is missing. Name it."
+        where = " ".join([role, *(str(key) for key in fault["loc"])])
+        raise CubemapError(f"{where}: {cause}") from None

@@ -1,0 +1,133 @@
+"""The change between two maps, as a map whose classes are transitions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cubemap.assessment.accuracy import describe_accuracy, zone_rows
+from cubemap.assessment.checks import Checks, place
+from cubemap.assessment.kernels import OUTSIDE, UNMAPPED
+from cubemap.assessment.legend import Legend, Recoder
+from cubemap.assessment.rasters import ClassRaster
+from cubemap.assessment.reference import Reference, read_reference
+from cubemap.assessment.streaming import tally_source
+from cubemap.errors import CubemapError
+from cubemap.inputs.classes import class_key, sort_classes, unify_spellings
+from cubemap.inputs.vectors import read_vector
+from cubemap.job.assessment import ReferenceFile
+from cubemap.window import Window
+
+# A prime above the number of classes, so that the numbers of pairs seldom share a recoder's slot.
+_PAIR_BASE = 4099
+_BIASED = (
+    "Mapped hectares of change are plain pixel counts, and are biased: an error in either map "
+    "shows as change. For estimates, draw a sample from the change map with `cubemap sample`, "
+    "label it for both years, and give it as the reference."
+)
+
+
+class Transitions:
+    """Two maps read as one, on the first one's grid. Classes are matched by name."""
+
+    def __init__(self, before: str, after: str, nodata: int | None = None) -> None:
+        self.before = ClassRaster(before, nodata)
+        self.after = ClassRaster(after, nodata, like=self.before)
+        self.path, self.geobox = f"the overlap of {before} and {after}", self.before.geobox
+        self.legend = Legend(f"The change from {before} to {after}")
+        self.cache_bytes = self.before.cache_bytes + self.after.cache_bytes
+        self._ends: dict[str, tuple[str, str]] = {}
+        self._recode = Recoder(self._index_of)
+
+    def name(self, start: str, end: str) -> str:
+        """The name of a transition, in the maps' spelling of its classes."""
+        classes = self.before.legend
+        start, end = classes.names[classes.index(start)], classes.names[classes.index(end)]
+        name = f"{start} → {end}"
+        self._ends[class_key(name)] = start, end
+        return name
+
+    def ends(self, name: str) -> tuple[str, str]:
+        return self._ends[class_key(name)]
+
+    def read(self, window: Window) -> NDArray[np.int16]:
+        start, end = self.before.read(window), self.after.read(window)
+        return self._recode((start.astype(np.int32) - OUTSIDE) * _PAIR_BASE + (end - OUTSIDE))
+
+    def listed(self, present: NDArray[np.bool_]) -> list[int]:
+        names = sort_classes(np.array(self.legend.names, object)[present])
+        return [self.legend.index(name) for name in names]
+
+    def _index_of(self, pair: int) -> int:
+        start, end = (part + OUTSIDE for part in divmod(pair, _PAIR_BASE))
+        if start < 0 or end < 0:
+            return OUTSIDE if start == OUTSIDE else UNMAPPED
+        names = self.before.legend.names
+        return self.legend.index(self.name(names[start], names[end]))
+
+
+@dataclass(frozen=True)
+class Change:
+    """`summary` is what `change --json` prints. `listed` are the change map's classes."""
+
+    summary: dict[str, Any]
+    listed: list[int]
+
+
+def with_both_years(file: ReferenceFile, to_column: str, maps: Transitions) -> Reference:
+    """The reference, labelled with transitions. The file's own column is the first year's."""
+    reference, rows = read_reference(file), read_vector(file, to_column)
+    ends = unify_spellings(rows[to_column][reference.units.index])
+    years = zip(reference.units["label"], ends, strict=True)
+    labels = [end and maps.name(start, end) for start, end in years]
+    if not any(labels):
+        raise CubemapError(f"No unit of {reference.path} has both years' labels. Fill them in.")
+    return reference.relabelled(labels)
+
+
+def measure_change(maps: Transitions, checks: Checks) -> Change:
+    placed = place(checks, maps.geobox)
+    tally, listed = tally_source(maps, placed.overlay)
+    names = [maps.legend.names[index] for index in listed]
+    warnings = _compare_legends(maps, names) + maps.after.warnings + checks.warnings
+
+    def counted(hectares: NDArray[np.float64]) -> dict[str, Any]:
+        none = dict.fromkeys(("value", "low", "high"))
+        return {n: {"mapped_ha": float(hectares[i]), "area_ha": none} for i, n in enumerate(names)}
+
+    def table(figures: dict[str, Any]) -> list[dict[str, Any]]:
+        return [
+            dict(zip(("from", "to"), maps.ends(name), strict=True)) | of_one
+            for name, of_one in figures.items()
+        ]
+
+    summary: dict[str, Any] = {
+        "classes": counted(tally.hectares.sum(axis=0)),
+        "zones": {z: counted(tally.hectares[row]) for z, row in zone_rows(placed, tally).items()},
+        "unmapped_ha": tally.unmapped_ha,
+        "design": None,
+        "warnings": [],
+    }
+    if checks.reference:
+        summary = describe_accuracy(placed, tally, names)
+    summary["transitions"] = table(summary.pop("classes"))
+    summary["zones"] = {zone: table(figures) for zone, figures in summary["zones"].items()}
+    summary["warnings"] += warnings + [_BIASED] * (summary["design"] is None)
+    return Change(summary, listed)
+
+
+def _compare_legends(maps: Transitions, names: list[str]) -> list[str]:
+    starts, ends = (set(side) for side in zip(*map(maps.ends, names), strict=True))
+    first, second = (", ".join(sort_classes(only)) for only in (starts - ends, ends - starts))
+    if not starts & ends:
+        raise CubemapError(
+            f"{maps.before.path} ({first}) and {maps.after.path} ({second}) have no class name in "
+            "common, and classes are matched by name. Give maps with the same names."
+        )
+    sides = (maps.before.path, first), (maps.after.path, second)
+    return [
+        f"Only {path} has {only}, so all of that land is change." for path, only in sides if only
+    ]

@@ -1,0 +1,202 @@
+"""Anybody's class raster, or a set of its tiles, read as blocks of class indices."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache, reduce
+from operator import or_
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rasterio
+from affine import Affine
+from numpy.typing import NDArray
+from odc.geo.geobox import GeoBox
+from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.errors import NotGeoreferencedWarning, RasterioIOError
+from rasterio.vrt import WarpedVRT
+from rasterio.warp import transform_bounds
+
+from cubemap.assessment.kernels import OUTSIDE, UNMAPPED
+from cubemap.assessment.legend import Legend, Recoder
+from cubemap.assessment.tally import BLOCK
+from cubemap.errors import CubemapError
+from cubemap.inputs.class_rasters import read_class_names
+from cubemap.inputs.rasters import find_files
+from cubemap.job.fields import is_url
+from cubemap.window import Window
+
+_OPEN_FILES = 64
+_CACHE_BYTES = 32 * 2**20
+# National products name hundreds of classes, of which a map of one region holds a few.
+_NAMES_ALWAYS_LISTED = 50
+
+
+class ClassRaster:
+    """One file, or the tiles that a pattern names. Where tiles overlap, the first one counts.
+
+    With `like`, it is read on that raster's grid and numbers its classes in the same legend.
+    """
+
+    def __init__(
+        self, path: str | Path, nodata: int | None = None, like: ClassRaster | None = None
+    ) -> None:
+        self.path = str(path) if is_url(str(path)) else str(Path(path).expanduser())
+        self.legend: Legend = like.legend if like else Legend(self.path)
+        self._parts = [_Part(file, nodata, self.legend) for file in find_files(self.path)]
+        first = self._parts[0].geobox
+        whole = reduce(or_, (_extent(part.geobox, first) for part in self._parts))
+        shift = Affine.translation(whole.col, whole.row)
+        own = GeoBox(whole.shape, first.transform @ shift, first.crs)
+        self.geobox: GeoBox = like.geobox if like else own
+        self._extents = [_extent(part.geobox, self.geobox) for part in self._parts]
+        self._open = lru_cache(_OPEN_FILES)(lambda part: part.open_on(self.geobox))
+
+    @property
+    def warnings(self) -> list[str]:
+        moved = [part.path for part in self._parts if _offset(part.geobox, self.geobox) is None]
+        return [f"{path} is on another grid, and is resampled by nearest pixel." for path in moved]
+
+    @property
+    def cache_bytes(self) -> int:
+        """Enough of GDAL's cache that a file of strips is decoded once."""
+        return _CACHE_BYTES + max(part.strip_bytes for part in self._parts)
+
+    def listed(self, present: NDArray[np.bool_]) -> list[int]:
+        """The legend's classes that a report lists, in the order of their pixel values."""
+        values: dict[int, int] = {}
+        for part in self._parts:
+            named = part.names if len(part.names) <= _NAMES_ALWAYS_LISTED else {}
+            for value, index in part.indices.items():
+                if value in named or present[index]:
+                    values[index] = min(value, values.get(index, value))
+        return sorted(values, key=lambda index: (values[index], self.legend.names[index]))
+
+    def read(self, window: Window) -> NDArray[np.int16]:
+        classes = None
+        for part, extent in zip(self._parts, self._extents, strict=True):
+            if (inner := window & extent).is_empty:
+                continue
+            dataset, origin = self._open(part)
+            found = part.read(dataset, inner.within(origin))
+            if classes is None and inner == window:
+                classes = found
+                continue
+            classes = np.full(window.shape, OUTSIDE, np.int16) if classes is None else classes
+            np.copyto(classes[inner.within(window)], found, where=classes[inner.within(window)] < 0)
+        return np.full(window.shape, OUTSIDE, np.int16) if classes is None else classes
+
+
+class _Part:
+    """One file of a map."""
+
+    def __init__(self, path: str, nodata: int | None, legend: Legend) -> None:
+        self.path, self._legend = path, legend
+        with _reading(path), rasterio.open(path) as dataset:
+            _check(dataset)
+            self.geobox = GeoBox(dataset.shape, dataset.transform, dataset.crs.to_wkt())
+            self._nodata = [value for value in (dataset.nodata, nodata) if value is not None]
+            names = read_class_names(dataset)
+            in_strips = dataset.block_shapes[0][1] == dataset.width
+            row_bytes = dataset.width * dataset.count * np.dtype(dataset.dtypes[0]).itemsize
+        self.strip_bytes = in_strips * 2 * BLOCK * row_bytes
+        self.names = {value: name for value, name in names.items() if value not in self._nodata}
+        self.indices = {value: legend.index(name) for value, name in self.names.items()}
+        self._recode = Recoder(self._index_of)
+
+    def open_on(self, geobox: GeoBox) -> tuple[Any, Window]:
+        """The file, warped if need be, and the window of `geobox` that it fills."""
+        with _reading(self.path):
+            dataset = rasterio.open(self.path)
+        if offset := _offset(self.geobox, geobox):
+            return dataset, Window(*offset, *dataset.shape)
+        grid = {"crs": str(geobox.crs), "transform": geobox.transform}
+        size = {"height": geobox.height, "width": geobox.width}
+        alpha = dataset.nodata is None and ColorInterp.alpha not in dataset.colorinterp
+        warped = WarpedVRT(dataset, **grid, **size, add_alpha=alpha, tolerance=0.001)
+        return warped, Window(0, 0, geobox.height, geobox.width)
+
+    def read(self, dataset: Any, slices: tuple[slice, slice]) -> NDArray[np.int16]:
+        window, valid = tuple((part.start, part.stop) for part in slices), None
+        with _reading(self.path):
+            values = dataset.read(1, window=window)
+            if dataset.colorinterp[-1] == ColorInterp.alpha:
+                valid = dataset.read(dataset.count, window=window) != 0
+            elif MaskFlags.per_dataset in dataset.mask_flag_enums[0]:
+                valid = dataset.read_masks(1, window=window) != 0
+        if values.dtype.kind == "f":
+            has_value = np.isfinite(values) & ~np.isin(values, np.array(self._nodata, values.dtype))
+            valid = has_value if valid is None else valid & has_value
+        if valid is None:
+            return self._recode(values)
+        classes = np.full(values.shape, UNMAPPED, np.int16)
+        if valid.any():
+            classes[valid] = self._recode(self._whole(values[valid]))
+        return classes
+
+    def _whole(self, values: NDArray[Any]) -> NDArray[Any]:
+        if values.dtype.kind != "f":
+            return values
+        for value in values[(values != np.rint(values)) | (np.abs(values) > 2**53)][:1]:
+            raise CubemapError(
+                f"{self.path} holds the value {value:g}, which is no class number. Give a map of "
+                "classes, resampled by nearest pixel only, with its nodata value set."
+            )
+        return values.astype(np.int64)
+
+    def _index_of(self, value: int) -> int:
+        if value in self._nodata:
+            return UNMAPPED
+        if value not in self.indices:
+            self.indices[value] = self._legend.index(str(value))
+        return self.indices[value]
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning):
+            yield
+    except RasterioIOError as error:
+        raise CubemapError(
+            f"{path} cannot be read as a raster: {error.__cause__ or error} Give a whole GeoTIFF "
+            "or another file that GDAL reads."
+        ) from None
+
+
+def _check(dataset: Any) -> None:
+    if dataset.crs is None or dataset.transform.is_identity:
+        raise CubemapError(
+            f"{dataset.name} has no CRS or no geotransform, so its pixels have no place and no "
+            "area. Georeference it, as with `rio edit-info --crs EPSG:32631`."
+        )
+    if (bands := sum(kind != ColorInterp.alpha for kind in dataset.colorinterp)) != 1:
+        raise CubemapError(
+            f"{dataset.name} has {bands} bands, and a class map has one. Take the band of classes "
+            "out, as with `rio stack --bidx 1`."
+        )
+
+
+def _offset(part: GeoBox, onto: GeoBox) -> tuple[int, int] | None:
+    """The (row, column) of `onto` at which `part` starts, if their pixels coincide."""
+    corners = np.array([[0, part.width, 0], [0, 0, part.height]])
+    shifts = np.array(~onto.transform @ part.transform @ tuple(corners)) - corners
+    col, row = whole = np.rint(shifts[:, 0])
+    aligned = part.crs == onto.crs and np.abs(shifts.T - whole).max() < 0.01
+    return (int(row), int(col)) if aligned else None
+
+
+def _extent(part: GeoBox, onto: GeoBox) -> Window:
+    """The pixels of `onto` that `part` may reach."""
+    if offset := _offset(part, onto):
+        return Window(*offset, part.height, part.width)
+    x, y = part.transform @ np.meshgrid([0, part.width], [0, part.height])
+    bounds = transform_bounds(str(part.crs), str(onto.crs), x.min(), y.min(), x.max(), y.max())
+    if not np.isfinite(bounds).all() or bounds[0] > bounds[2]:
+        return Window(0, 0, onto.height, onto.width)
+    cols, rows = ~onto.transform @ np.meshgrid(bounds[::2], bounds[1::2])
+    top, left = int(np.floor(rows.min())), int(np.floor(cols.min()))
+    return Window(top, left, int(np.ceil(rows.max())) - top, int(np.ceil(cols.max())) - left)

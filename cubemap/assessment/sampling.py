@@ -1,0 +1,144 @@
+"""A stratified random sample of a map's pixels, ready to be labelled."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from geopandas import GeoDataFrame, points_from_xy
+from numpy.typing import NDArray
+
+from cubemap.assessment.allocation import Counts, allocate, allocate_for, expected_precision
+from cubemap.assessment.estimators import Floats
+from cubemap.assessment.kernels import OUTSIDE, sum_spans
+from cubemap.assessment.rasters import ClassRaster
+from cubemap.assessment.spans import partition
+from cubemap.assessment.streaming import blocks_of, each_block
+from cubemap.errors import CubemapError, suggestion
+from cubemap.ground import M2_PER_HA, pixel_areas, strip_areas
+from cubemap.inputs.classes import match_classes
+from cubemap.window import Window
+
+EXPECTED_ACCURACY = 0.8
+
+
+@dataclass(frozen=True)
+class Strata:
+    """The classes that a map holds, with their pixels and hectares by (block, class)."""
+
+    raster: ClassRaster
+    indices: list[int]
+    pixels: Counts
+    hectares: Floats
+
+    @property
+    def names(self) -> list[str]:
+        return [self.raster.legend.names[index] for index in self.indices]
+
+
+def count_strata(raster: ClassRaster) -> Strata:
+    def count(classes: NDArray[np.int16], window: Window) -> Floats:
+        rows = partition(np.empty((0, 4), np.int64), 0, window)
+        strips = None, strip_areas(raster.geobox, window)
+        return np.vstack([sum_spans(classes, rows, 1, areas) for areas in strips])[:, -OUTSIDE:]
+
+    blocks, n_classes = each_block(raster, count), len(raster.legend.names)
+    pixels, areas = np.stack([np.pad(b, ((0, 0), (0, n_classes - b.shape[1]))) for b in blocks], 1)
+    present = pixels.any(axis=0)
+    indices = [index for index in raster.listed(present) if present[index]]
+    if not indices:
+        raise CubemapError(f"No pixel of {raster.path} has a class. Check its nodata value.")
+    return Strata(
+        raster, indices, pixels[:, indices].astype(np.int64), areas[:, indices] / M2_PER_HA
+    )
+
+
+def plan_sample(
+    strata: Strata,
+    expected: Mapping[str, float],
+    *,
+    precision: float,
+    size: int | None = None,
+    minimum: int | None = None,
+) -> tuple[Counts, float]:
+    """Units by class, and the precision of overall accuracy that they should give.
+
+    `expected` has user's accuracies by class name, and under "" that of all other classes.
+    """
+    accuracies = np.full(len(strata.indices), expected.get("", EXPECTED_ACCURACY))
+    for name in filter(None, expected):
+        [position] = match_classes([name], strata.names)
+        if position < 0:
+            raise CubemapError(f"The map has no class '{name}'. {suggestion(name, strata.names)}")
+        accuracies[position] = expected[name]
+    shares, pixels = strata.hectares.sum(axis=0) / strata.hectares.sum(), strata.pixels.sum(axis=0)
+    if size is None:
+        counts = allocate_for(shares, pixels, accuracies, precision, minimum)
+    else:
+        counts = allocate(shares, pixels, size, minimum)
+    return counts, expected_precision(shares, accuracies, counts, pixels)
+
+
+def draw_sample(strata: Strata, counts: Counts, seed: int) -> GeoDataFrame:
+    """Pixel centres, drawn without replacement and in proportion to their ground area.
+
+    The rows are shuffled, so that the first half of the file is a random sample too.
+    """
+    rng, geobox = np.random.default_rng(seed), strata.raster.geobox
+    by_class = zip(strata.pixels.T, strata.hectares.T, counts, strict=True)
+    quotas = np.column_stack([_share_among_blocks(*figures, rng) for figures in by_class])
+    drawn = []
+    for window, quota in zip(blocks_of(geobox), quotas, strict=True):
+        if quota.any():
+            drawn += _draw_in_block(strata, window, quota, rng)
+    stratum, row, col = rng.permutation(np.vstack(drawn)).T
+    points = points_from_xy(*geobox.transform @ (col + 0.5, row + 0.5), crs=str(geobox.crs))
+    hectares, degrees = strata.hectares.sum(axis=0)[stratum], points.to_crs(4326)
+    columns = {
+        "id": np.arange(len(stratum)) + 1,
+        "label": np.full(len(stratum), None),
+        "longitude": degrees.x,
+        "latitude": degrees.y,
+        "stratum": np.array(strata.names, object)[stratum],
+        "stratum_ha": hectares,
+        "stratum_pixels": strata.pixels.sum(axis=0)[stratum],
+        "weight": hectares / counts[stratum],
+    }
+    return GeoDataFrame(columns, geometry=points)
+
+
+def _share_among_blocks(
+    pixels: Counts, hectares: Floats, n: int, rng: np.random.Generator
+) -> Counts:
+    """A race in which each pixel arrives at a rate equal to its area. The first `n` are drawn."""
+    taken = np.zeros_like(pixels)
+
+    def wait(block: int) -> float:
+        return rng.exponential() / (hectares[block] * (1 - taken[block] / pixels[block]))
+
+    arrivals = sorted((wait(block), block) for block in np.flatnonzero(pixels).tolist())
+    for _ in range(n):
+        now, block = heapq.heappop(arrivals)
+        taken[block] += 1
+        if taken[block] < pixels[block]:
+            heapq.heappush(arrivals, (now + wait(block), block))
+    return taken
+
+
+def _draw_in_block(
+    strata: Strata, window: Window, quota: Counts, rng: np.random.Generator
+) -> list[NDArray[np.int64]]:
+    """Rows of (stratum, row, column)."""
+    classes, drawn = strata.raster.read(window), []
+    areas = np.broadcast_to(pixel_areas(strata.raster.geobox, window), window.shape)
+    for stratum in np.flatnonzero(quota):
+        members = classes == strata.indices[stratum]
+        chances = areas[members]
+        chosen = rng.choice(np.flatnonzero(members), quota[stratum], False, chances / chances.sum())
+        row, col = np.divmod(chosen, window.width)
+        drawn.append(
+            np.column_stack([np.full_like(row, stratum), row + window.row, col + window.col])
+        )
+    return drawn

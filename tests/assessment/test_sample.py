@@ -1,0 +1,126 @@
+import geopandas as gpd
+import numpy as np
+import pandas as pd
+import pytest
+from affine import Affine
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import chisquare
+
+from cubemap import assess
+from cubemap.assessment import streaming
+from cubemap.assessment.allocation import allocate, cochran_size
+from tests.assessment.simulated import cubemap, cubemap_json, values_at, write_map
+
+NAMES = np.array(["玉米", "=rice", "rare"])
+TRUTH = np.repeat(np.uint8([0, 1, 2]), [200, 94, 6])[None].repeat(300, axis=0)
+MAPPED = np.where(np.arange(300)[:, None] < 30, 1, TRUTH).astype(np.uint8)
+
+
+@pytest.fixture
+def drawn(tmp_path):
+    """A map, and its sample labelled from the truth."""
+    path = write_map(tmp_path / "map.tif", MAPPED, list(NAMES))
+    cubemap_json("sample", path, "-o", tmp_path / "s.gpkg", "--size", 900)
+    sample = gpd.read_file(tmp_path / "s.gpkg")
+    sample["label"] = NAMES[values_at(TRUTH, sample.geometry)]
+    sample.to_file(tmp_path / "s.gpkg", layer="sample")
+    return path, sample
+
+
+def areas(result, end="value"):
+    return np.array([result["classes"][name]["area_ha"][end] for name in NAMES])
+
+
+def test_cochrans_size_is_olofssons():
+    shares, accuracies = np.array([0.02, 0.015, 0.32, 0.645]), np.array([0.7, 0.6, 0.9, 0.95])
+    assert cochran_size(shares, accuracies, 1.96 * 0.01) == 641
+
+
+@given(st.lists(st.integers(1, 10**10), min_size=1, max_size=9), st.integers(0, 3000))
+def test_an_allocation_adds_up_and_keeps_its_bounds(pixels, extra):
+    pixels = np.array(pixels)
+    least = np.minimum(pixels, 20)
+    size = min(least.sum() + extra, pixels.sum())
+    counts = allocate(pixels / pixels.sum(), pixels, size, 20)
+    assert counts.sum() == size and (least <= counts).all() and (counts <= pixels).all()
+
+
+def test_the_size_meets_the_precision_and_protects_the_rare_class(drawn, tmp_path):
+    guesses = "--expected-accuracy", 0.9, "--expected-accuracy", "RARE=0.5"
+    plan = cubemap_json("sample", drawn[0], "-o", tmp_path / "p.csv", "--precision", 0.03, *guesses)
+    units = np.array([stratum["units"] for stratum in plan["strata"].values()])
+    shares = np.bincount(MAPPED.ravel()) / MAPPED.size
+    assert 0.0298 < 1.96 * np.sqrt(shares**2 @ ([0.09, 0.09, 0.25] / units)) <= 0.03
+    assert units[2] == 50 and len(pd.read_csv(tmp_path / "p.csv")) == units.sum()
+
+
+def test_a_draw_is_seeded_weighted_and_never_overwrites(drawn, tmp_path):
+    path, sample = drawn
+    assert (NAMES[values_at(MAPPED, sample.geometry)] == sample["stratum"]).all()
+    assert sample["weight"].sum() == pytest.approx(900) and sample.geometry.is_unique
+    for seed in 0, 1:
+        cubemap("sample", path, "-o", tmp_path / f"{seed}.gpkg", "--size", 900, "--seed", seed)
+        assert gpd.read_file(tmp_path / f"{seed}.gpkg").geometry.equals(sample.geometry) == (
+            seed == 0
+        )
+    assert "exists" in cubemap("sample", path, "-o", tmp_path / "s.gpkg").stderr
+    assert "6 to 90,000" in cubemap("sample", path, "-o", tmp_path / "t.csv", "--size", 4).stderr
+
+
+def test_a_csv_comes_back_through_a_spreadsheet_with_the_same_figures(drawn, tmp_path):
+    path, sample = drawn
+    cubemap("sample", path, "-o", tmp_path / "s.csv", "--size", 900)
+    table = pd.read_csv(tmp_path / "s.csv").assign(label=sample["label"])
+    table.to_csv(tmp_path / "s.csv", sep=";", decimal=",", float_format="%.6f")
+    from_csv, from_gpkg = (
+        assess(path, tmp_path / f"s.{kind}", "label") for kind in ("csv", "gpkg")
+    )
+    assert "Olofsson" in from_gpkg["method"] and from_gpkg["warnings"] == []
+    assert areas(from_csv) == pytest.approx(areas(from_gpkg))
+    assert (areas(from_csv, "low") < [600, 282, 18]).all() and (
+        areas(from_csv, "high") > [600, 282, 18]
+    ).all()
+
+
+def test_stored_strata_win_when_the_map_has_changed(drawn, tmp_path):
+    _, sample = drawn
+    later = write_map(tmp_path / "later.tif", MAPPED.T, list(NAMES))
+    result = assess(later, tmp_path / "s.gpkg", "label", design="stratified")
+    assert areas(result) == pytest.approx(sample.groupby("label")["weight"].sum()[NAMES].to_numpy())
+
+
+def test_a_map_that_shrank_or_grew_after_the_draw(drawn, tmp_path):
+    shrunk = write_map(tmp_path / "a.tif", MAPPED[:, 150:][:, ::-1] * 0, list(NAMES))
+    result = assess(shrunk, tmp_path / "s.gpkg", "label")
+    assert areas(result) == pytest.approx([450, 0, 0]) and result["units"]["outside"] > 400
+    assert not any("unknown" in warning for warning in result["warnings"])
+    grown = write_map(tmp_path / "b.tif", np.pad(MAPPED, ((0, 0), (0, 100))), list(NAMES))
+    result = assess(grown, tmp_path / "s.gpkg", "label")
+    assert "300.00 ha" in result["warnings"][0]
+    assert areas(result, "low")[0] < 900 < areas(result, "high")[0]
+
+
+def test_a_stratum_that_was_never_labelled_is_not_forgotten(drawn, tmp_path):
+    path, sample = drawn
+    sample[sample["stratum"] != "rare"].to_file(tmp_path / "cut.gpkg")
+    sample.assign(label=sample["label"].where(sample["stratum"] != "rare")).to_file(
+        tmp_path / "blank.gpkg"
+    )
+    for name in "cut", "blank":
+        result = assess(path, tmp_path / f"{name}.gpkg", "label")
+        assert areas(result)[2] >= 16.2 and any("16.20 ha" in text for text in result["warnings"])
+
+
+def test_pixels_are_drawn_in_proportion_to_ground_area(tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "BLOCK", 256)
+    transform = Affine(0.1, 0, 0, 0, -0.1, 80)
+    path = write_map(
+        tmp_path / "m.tif", np.ones((800, 300), np.uint8), crs="EPSG:4326", transform=transform
+    )
+    cubemap_json("sample", path, "-o", tmp_path / "s.csv", "--size", 5000)
+    sample = pd.read_csv(tmp_path / "s.csv")
+    bands = np.diff(np.sin(np.radians(np.arange(0, 81, 5))))
+    found = np.histogram(sample["latitude"], 16, (0, 80))[0]
+    assert chisquare(found, bands / bands.sum() * 5000).pvalue > 0.01
+    assert chisquare(np.histogram(sample["longitude"], 15, (0, 30))[0]).pvalue > 0.01
