@@ -57,10 +57,7 @@ class BlockWriter:
                 break
             except SceneError as error:
                 if not self.skip_bad_scenes:
-                    raise CubemapError(
-                        f"{error}\nTo go on without the scene {error.scene}, "
-                        f"set sources.{self.series.source}.skip_bad_scenes: true."
-                    ) from None
+                    raise
                 skipped[error.scene] = str(error)
         for name, values in block.items():
             self.series.write(name, task.window, values, slots)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import pickle
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache
@@ -126,21 +127,25 @@ def on_ray_data(
     )
     holder = _Holder(ray.put(work))
     if actors:
-        outcomes = items.map(
-            _Holder,
-            fn_constructor_args=(holder.work,),
-            compute=ray.data.ActorPoolStrategy(
-                min_size=1, initial_size=size, max_size=size, enable_true_multi_threading=True
-            ),
-            num_cpus=1,
-            num_gpus=1 if gpus else 0,
-            max_concurrency=2,
-            max_restarts=ATTEMPTS,
-            max_task_retries=ATTEMPTS,
+        pool = ray.data.ActorPoolStrategy(
+            min_size=1, initial_size=size, max_size=size, enable_true_multi_threading=True
         )
+        mapper: Any = _Holder
+        options = {
+            "fn_constructor_args": (holder.work,),
+            "compute": pool,
+            "num_gpus": 1 if gpus else 0,
+            "max_concurrency": 2,
+            "max_restarts": ATTEMPTS,
+            "max_task_retries": ATTEMPTS,
+        }
     else:
-        compute = ray.data.TaskPoolStrategy(size=cluster.workers and size)
-        outcomes = items.map(holder.__call__, compute=compute, max_retries=ATTEMPTS)
+        mapper = holder.__call__
+        tasks = ray.data.TaskPoolStrategy(size=cluster.workers and size)
+        options = {"compute": tasks, "max_retries": ATTEMPTS}
+    # Ray Data retries for ever by default, and calls the only options that bound it deprecated.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        outcomes = items.map(mapper, num_cpus=1, **options)
     try:
         for row in outcomes.iter_rows():
             yield Outcome(**row)

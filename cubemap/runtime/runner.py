@@ -89,7 +89,8 @@ class Runner:
         due = [unit for unit in units if done.get(unit.name) != unit.fingerprint]
         record = self.stages.setdefault(self._stage, StageRecord())
         record.tiles_reused += len(units) - len(due)
-        title = step if step == self._stage else f"{self._stage} {step}"
+        name = step.removeprefix("observed/").removeprefix("prepared/")
+        title = step if step == self._stage else f"{self._stage} {name}"
         with progress(title, len(units), len(units) - len(due)) as advance:
             for outcome in engine(self.cluster, _Recorded(work, ledger), due) if due else ():
                 if outcome.error:

@@ -1,0 +1,105 @@
+"""From 60 radar COGs of 2048 x 2048 pixels to a stored cube in dB, on all cores.
+
+Imports and the start of Ray are left out on both sides; `whole_job` counts them.
+"""
+
+import os
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import dask
+import numpy as np
+import odc.stac
+import pystac
+import stackstac
+import xarray as xr
+
+import cubemap
+from benchmarks.counties import FOLDER, County
+from benchmarks.ready_made import BANDS, load_decibels
+from benchmarks.report import Row, best_of
+from cubemap.runtime.cluster import Cluster
+from tests.servers import FileServer
+
+EQUAL_AREA = "+proj=laea +lat_0=21 +lon_0=108 +datum=WGS84"
+
+
+def read_items(county: County, url: str | None = None) -> list[pystac.Item]:
+    """With `url`, each call gives new addresses, so that no reader finds them in its cache."""
+    items = list(pystac.Catalog.from_file(county.catalog).get_items(recursive=True))
+    for item in items:
+        item.make_asset_hrefs_absolute()
+        item.clear_links()
+        for asset in item.assets.values() if url else ():
+            asset.href = asset.href.replace(str(county.inputs), url) + f"?{uuid.uuid4().hex}"
+    return items
+
+
+def with_cubemap(items: list[pystac.Item], folder: Path, crs: str | None) -> None:
+    pystac.ItemCollection(items).save_object(str(folder / "items.json"))
+    source = {"catalog": str(folder / "items.json"), "bands": BANDS}
+    job = {"sources": {"s1": source}, "grid": {"crs": crs}, "output": str(folder)}
+    cubemap.run(job, until="cube")
+
+
+def with_odc_stac(items: list[pystac.Item], folder: Path, crs: str | None) -> None:
+    grid = {"crs": crs, "resolution": 10} if crs else {}
+    store(load_decibels(items, **grid), folder)
+
+
+def with_stackstac(items: list[pystac.Item], folder: Path, crs: str | None) -> None:
+    options = {"dtype": "float32", "fill_value": np.float32("nan"), "rescale": False}
+    epsg = items[0].ext.proj.epsg
+    cube = stackstac.stack(items, BANDS, epsg=epsg, resolution=10, chunksize=2048, **options)
+    store(10 * np.log10(cube.where(cube > 0)).to_dataset(name="backscatter"), folder)
+
+
+def store(cube: xr.Dataset, folder: Path) -> None:
+    """As float32 without compression, which is the quickest way."""
+    plain = xr.Dataset({name: (band.dims, band.data) for name, band in cube.items()})
+    encoding = {name: {"compressors": None} for name in plain}
+    plain.to_zarr(folder / "cube.zarr", encoding=encoding, consolidated=False)
+
+
+def seconds(reader: Callable, county: County, url: str | None = None, crs: str | None = None):
+    def read_once() -> None:
+        with tempfile.TemporaryDirectory(dir=FOLDER) as folder:
+            reader(read_items(county, url), Path(folder), crs)
+
+    return best_of(read_once)
+
+
+def peer_seconds(*arguments, threads_a_core=(1,), **options) -> float:
+    times = []
+    for threads in threads_a_core:
+        with dask.config.set(scheduler="threads", num_workers=threads * os.cpu_count()):
+            times.append(seconds(*arguments, **options))
+    return min(times)
+
+
+def measure() -> Iterator[Row]:
+    county = County.simulate(2048)
+    odc.stac.configure_rio(cloud_defaults=True)
+    with Cluster() as cluster, FileServer(county.inputs, latency_s=0.05) as server:
+        cluster.start()
+        ours = seconds(with_cubemap, county)
+        yield Row(
+            "Cube from local files", "odc-stac", ours, peer_seconds(with_odc_stac, county), 1.5
+        )
+        yield Row("The same", "stackstac", ours, peer_seconds(with_stackstac, county), 3)
+        yield Row(
+            "Cube over HTTP, 50 ms a request",
+            "odc-stac",
+            seconds(with_cubemap, county, server.url),
+            peer_seconds(with_odc_stac, county, server.url, threads_a_core=(2, 8)),
+            1,
+        )
+        yield Row(
+            "Cube in another CRS",
+            "odc-stac",
+            seconds(with_cubemap, county, crs=EQUAL_AREA),
+            peer_seconds(with_odc_stac, county, crs=EQUAL_AREA),
+            1,
+        )

@@ -1,0 +1,34 @@
+"""LOESS on one core, beside the fastest ready-made smoother, which cannot bear gaps at all."""
+
+from collections.abc import Iterator
+from datetime import date, datetime, timedelta
+from functools import partial
+
+import numpy as np
+import xarray as xr
+from scipy.signal import savgol_filter
+
+import cubemap
+from benchmarks.report import Row, best_of
+from cubemap.cube.encoding import encode
+from cubemap.job.period import Period
+from cubemap.job.smoothing import Smooth
+from cubemap.prepare.regular import regularise
+from cubemap.sensors import sentinel_band
+
+PEER = "SciPy's Savitzky-Golay, no gaps"
+
+
+def measure() -> Iterator[Row]:
+    random = np.random.default_rng(5)
+    times = [datetime(2023, 1, 3, 10) + timedelta(days=12 * step) for step in range(30)]
+    period = Period(start=date(2023, 1, 1), end=date(2023, 12, 31))
+    whole = random.normal(-12, 2, (30, 1024 * 1024)).astype(np.float32)
+    gappy = np.where(random.random(whole.shape) < 0.3, np.nan, whole)
+    peer = best_of(partial(savgol_filter, whole, 7, 2, axis=0, mode="nearest"))
+    for gaps, values, bar in (("30% gaps", gappy, 4), ("no gaps", whole, None)):
+        stored = encode(values, sentinel_band("vv"))
+        ours = best_of(partial(regularise, stored, times, Smooth(), period))
+        yield Row(f"LOESS as a job runs it, {gaps}", PEER, ours, peer, bar)
+    labelled = xr.DataArray(gappy, dims=("time", "pixel"), coords={"time": times})
+    yield Row("`cubemap.loess`, 30% gaps", PEER, best_of(partial(cubemap.loess, labelled)), peer, 4)
