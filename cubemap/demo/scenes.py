@@ -74,7 +74,7 @@ def _collection(
 def _item(
     name: str, time: datetime, mission: _Mission, ground: Ground, files: dict[str, Path]
 ) -> pystac.Item:
-    geometry, bbox = footprint(ground.geobox.extent)
+    geometry, bbox = footprint(ground.geobox.extent.geom, str(ground.geobox.crs))
     properties = {"description": SIMULATED, **mission.properties}
     item = pystac.Item(name, geometry, bbox, time, properties, stac_extensions=[PROJECTION])
     for band, file in files.items():

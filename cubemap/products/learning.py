@@ -1,0 +1,80 @@
+"""What a model learned, as charts and as the table of importance."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from cubemap.models.bundle import Card
+from cubemap.products.charts import Drawing, Line, draw_chart, write_png
+from cubemap.products.colours import series_colours
+from cubemap.products.tables import write_csv
+
+
+def write_importance(folder: Path, card: Card) -> None:
+    from pandas import DataFrame
+
+    table = DataFrame(card.training["importance"], columns=["source", "band", "date", "decrease"])
+    ranked = table.sort_values("decrease", ascending=False, kind="stable").round({"decrease": 6})
+    write_csv(
+        ranked.rename(columns={"decrease": "mean_decrease_in_accuracy"}), folder / "importance.csv"
+    )
+    write_png(folder / "importance.png", importance_charts(card))
+
+
+def importance_charts(card: Card) -> list[Drawing]:
+    """For each source: a line for each band through the season, or else a dot for each band."""
+    rows: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row in card.training.get("importance") or ():
+        rows[row["source"]][row["band"]].append(100 * row["decrease"])
+    charts = []
+    for source, bands in rows.items():
+        title, colours = f"{source}: mean decrease in accuracy, points", series_colours(len(bands))
+        if timeline := card.sources[source].timeline:
+            lines = [
+                Line(band, colour, timeline, values)
+                for (band, values), colour in zip(bands.items(), colours, strict=True)
+            ]
+        else:
+            lines = [Line(source, colours[0], list(bands), [y for [y] in bands.values()], True)]
+        charts.append(draw_chart(title, lines))
+    return charts
+
+
+def profile_charts(card: Card, colours: dict[str, str]) -> Iterator[Drawing]:
+    """Each class's mean: by date for each band, or by band for an undated source."""
+    profiles: dict[str, dict[str, Any]] = card.training.get("profiles") or {}
+    known = next(iter(profiles.values()), {})
+    for source, described in card.sources.items():
+        bands = {key: band for band in described.bands if (key := f"{source}/{band.name}") in known}
+        if timeline := described.timeline:
+            for key, band in bands.items():
+                lines = [
+                    Line(name, colours[name], timeline, own[key]) for name, own in profiles.items()
+                ]
+                yield draw_chart(band_title(source, band.name, band.units), lines)
+        elif bands:
+            names = [band.name for band in bands.values()]
+            lines = [
+                Line(name, colours[name], names, [own[key][0] for key in bands])
+                for name, own in profiles.items()
+            ]
+            yield draw_chart(source, lines)
+
+
+def curve_charts(card: Card) -> list[Drawing]:
+    [colour] = series_colours(1)
+    return [
+        draw_chart(
+            f"{name.replace('_', ' ')} by epoch",
+            [Line(name, colour, range(1, len(values) + 1), values)],
+        )
+        for name, values in (card.training.get("curves") or {}).items()
+        if values
+    ]
+
+
+def band_title(source: str, band: str, units: str) -> str:
+    return f"{source} {band}" + ("" if units == "1" else f", {units}")

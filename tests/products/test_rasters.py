@@ -1,0 +1,90 @@
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import rasterio
+from PIL import Image
+from rio_cogeo import cog_validate
+
+from cubemap.grid import NO_CLASS
+from cubemap.inputs.class_rasters import read_class_names
+from cubemap.products.cog import as_ranges, writing_cog
+from cubemap.window import Window
+from tests.conftest import unavailable
+from tests.products import made
+
+CLASSES = made.stripes(made.UTM.shape.yx)
+
+
+@pytest.mark.parametrize("name", ["map.tif", "pixel_map.tif", "confidence.tif"])
+def test_each_raster_is_a_valid_cog_in_its_place(published, name):
+    assert cog_validate(published / name, strict=True, quiet=True) == (True, [], [])
+    with rasterio.open(published / name) as raster:
+        assert (raster.dtypes, raster.nodata) == (("uint8",), NO_CLASS)
+        assert (raster.transform, raster.crs.to_epsg()) == (made.UTM.transform, 32649)
+        assert raster.tags()["TIFFTAG_IMAGEDESCRIPTION"] == made.MARKUP
+
+
+def test_each_raster_holds_its_own_layer(published):
+    pixels = CLASSES[:, ::-1]
+    confidence = np.where(pixels == NO_CLASS, NO_CLASS, 60 + 10 * pixels.astype(int))
+    for name, expected in {"map": CLASSES, "pixel_map": pixels, "confidence": confidence}.items():
+        with rasterio.open(published / f"{name}.tif") as raster:
+            np.testing.assert_array_equal(raster.read(1), expected)
+
+
+@pytest.mark.parametrize("level", [0, 1])
+def test_overviews_hold_only_the_classes_that_lie_there(published, level):
+    with rasterio.open(published / "map.tif", overview_level=level) as overview:
+        north = overview.read(1)[: overview.height // 2]
+    assert set(np.unique(north)) == {0, 2}
+
+
+def test_names_and_colours_travel_inside_the_file(published, tmp_path):
+    colours = json.loads((published / "summary.json").read_bytes())["colours"]
+    with rasterio.open(shutil.copy(published / "map.tif", tmp_path)) as raster:
+        assert read_class_names(raster) == dict(enumerate(made.NAMES))
+        for value, name in enumerate(made.NAMES):
+            assert f"#{bytes(raster.colormap(1)[value]).hex()}" == f"{colours[name]}ff"
+
+
+def test_gdal_finds_the_categories_and_the_table_that_qgis_shows(published):
+    if not shutil.which("gdalinfo"):
+        unavailable("gdalinfo is not on the PATH")
+    info = json.loads(subprocess.check_output(["gdalinfo", "-json", published / "map.tif"]))
+    [band] = info["bands"]
+    table = band.get("rat") or info["rat"]
+    assert band["categories"] == list(made.NAMES)
+    assert [row["f"] for row in table["row"]] == [
+        [value, name, *band["colorTable"]["entries"][value][:3]]
+        for value, name in enumerate(made.NAMES)
+    ]
+
+
+def test_the_picture_shows_the_map_with_unmapped_land_transparent(published):
+    with rasterio.open(published / "map.tif") as raster:
+        table = np.array(list(raster.colormap(1).values()))
+    picture = np.asarray(Image.open(published / "map.png").convert("RGBA"))
+    mapped = CLASSES != NO_CLASS
+    np.testing.assert_array_equal(picture[mapped], table[CLASSES[mapped]])
+    assert not picture[~mapped, 3].any()
+
+
+def test_pixels_that_are_never_written_are_nodata(tmp_path):
+    window = Window(500, 1000, 20, 30)
+    with writing_cog(tmp_path / "a.tif", made.UTM, "uint16", 65535, overviews="nearest") as raster:
+        raster.write(np.zeros(window.shape, np.uint16), 1, window=as_ranges(window))
+    expected = np.full(made.UTM.shape.yx, 65535)
+    expected[window.slices] = 0
+    with rasterio.open(tmp_path / "a.tif") as raster:
+        np.testing.assert_array_equal(raster.read(1), expected)
+
+
+def test_a_failed_write_keeps_the_old_file_and_leaves_nothing(tmp_path):
+    path = tmp_path / "a.tif"
+    path.write_text("old")
+    with pytest.raises(OSError), writing_cog(path, made.UTM, "uint8", 255, overviews="mode"):
+        raise OSError
+    assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")

@@ -1,0 +1,168 @@
+import shutil
+
+import numpy as np
+import pytest
+import rasterio
+
+from cubemap import CubemapError, load_model
+from cubemap.job.products import ProductSettings
+from cubemap.products import report, shelf
+from cubemap.products.stage import check_output
+from cubemap.runtime.storage import Folder
+from tests.products import made
+
+ALWAYS = {
+    *("map.tif", "map.tif.aux.xml", "map.png", "pixel_map.tif", "pixel_map.tif.aux.xml"),
+    *("confidence.tif", "areas.csv", "item.json", "report.html", "model/card.json"),
+}
+OTHER_MAP = np.full((60, 80), 3, np.uint8)
+
+
+@pytest.fixture
+def run(tmp_path):
+    return made.Run(tmp_path / "县 out", parcels="1")
+
+
+def versions(run):
+    output = Folder.at(run.output)
+    return {name: output.version(name) for name in output.names() if not name.startswith(".")}
+
+
+def rewritten(run, **changes):
+    before = versions(run)
+    run.publish(**changes)
+    return {name for name, version in versions(run).items() if before.get(name) != version}
+
+
+def pixels_of(path):
+    with rasterio.open(path) as raster:
+        return raster.read(1)
+
+
+def test_the_summary_lists_every_product_and_the_stage(run):
+    summary = run.publish()
+    assert set(summary["products"]) == versions(run).keys() - {"summary.json"}
+    assert set(summary["products"]) > ALWAYS | {
+        "parcels.parquet",
+        "importance.csv",
+        "importance.png",
+    }
+    assert summary["stages"]["publish"]["seconds"] > 0
+    assert load_model(run.output / "model").files == run.model.files
+    assert not list((run.output / ".cubemap/publishing").iterdir())
+
+
+def test_without_parcels_the_pixel_map_is_the_map(run):
+    assert set(run.publish(parcels=None)["products"]) > ALWAYS
+    np.testing.assert_array_equal(pixels_of(run.output / "pixel_map.tif"), run.classes)
+
+
+def test_a_rerun_redoes_only_what_changed(run):
+    documents = {"areas.csv", "item.json", "report.html", "summary.json"}
+    run.publish()
+    assert rewritten(run) == {"summary.json"}
+    assert run.publish()["stages"]["publish"]["tiles_done"] == 0
+    assert rewritten(run, parcels="2") == {"parcels.parquet", "summary.json"}
+    assert rewritten(run, parcels="2", settings=ProductSettings(area_unit="km2")) == documents
+    assert rewritten(run, classes=OTHER_MAP) > {"map.tif", "map.png", "confidence.tif", *documents}
+
+
+def test_a_deleted_or_replaced_product_is_made_again(run):
+    run.publish()
+    (run.output / "report.html").unlink()
+    (run.output / "map.tif").write_bytes(b"not a map")
+    assert "confidence.tif" not in rewritten(run)
+    np.testing.assert_array_equal(pixels_of(run.output / "map.tif"), run.classes)
+    assert (run.output / "report.html").exists()
+
+
+@pytest.mark.parametrize("lose_work_folder", [False, True])
+def test_stale_products_go_and_others_files_stay(run, lose_work_folder):
+    run.publish()
+    theirs = {"notes.txt", "parcels.gpkg", "model/notes.txt"}
+    for name in theirs:
+        (run.output / name).write_text("mine")
+    if lose_work_folder:
+        shutil.rmtree(run.output / ".cubemap")
+    summary = run.publish(parcels=None, model=made.model(b"second", importance=None))
+    assert versions(run).keys() == {*summary["products"], "summary.json", *theirs}
+    assert len(set(summary["products"]) - ALWAYS) == 1  # The new weights.
+
+
+def test_a_stale_product_that_was_edited_is_kept_with_a_warning(run):
+    run.publish()
+    (run.output / "parcels.parquet").write_text("a week of corrections")
+    [warning] = run.publish(parcels=None)["warnings"]
+    assert "parcels.parquet" in warning
+    assert (run.output / "parcels.parquet").read_text() == "a week of corrections"
+
+
+@pytest.mark.parametrize("name", ["report.html", "summary.json", "parcels.parquet"])
+def test_someone_elses_file_with_a_products_name_is_not_replaced(run, name):
+    run.output.mkdir()
+    (run.output / name).write_text("mine")
+    with pytest.raises(CubemapError, match=f"{name} was not written by cubemap"):
+        run.publish()
+    assert versions(run).keys() == {name}
+    assert (run.output / name).read_text() == "mine"
+
+
+def test_a_clash_is_found_before_any_work(run):
+    run.output.mkdir()
+    check_output(made.new_runner(run.output))
+    (run.output / "map.tif").write_text("mine")
+    with pytest.raises(CubemapError, match=r"map\.tif"):
+        check_output(made.new_runner(run.output))
+
+
+def test_what_a_run_that_stopped_early_left_is_replaced(run):
+    output = Folder.at(run.output)
+    made.model(b"early").save(output / "model")
+    output.write_json("summary.json", {"cubemap_version": "0"})
+    assert {*run.publish()["products"], "summary.json"} == versions(run).keys()
+
+
+@pytest.mark.parametrize("has_run_before", [False, True])
+def test_a_failure_while_building_leaves_the_output_as_it_was(run, monkeypatch, has_run_before):
+    if has_run_before:
+        run.publish()
+    before = versions(run)
+    monkeypatch.setattr(report, "render", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run.publish(classes=OTHER_MAP, model=made.model(b"second"))
+    assert versions(run) == before
+
+
+def test_a_summary_that_cannot_be_stored_replaces_nothing(run):
+    run.publish()
+    before = versions(run)
+    with pytest.raises(ValueError, match="JSON"):
+        run.publish(classes=OTHER_MAP, more={"validation": float("nan")})
+    assert versions(run) == before
+
+
+def test_a_swap_that_is_cut_short_shows_no_summary_and_is_mended(run, monkeypatch):
+    run.publish()
+    move = shelf._move
+
+    def move_until_the_card(file, output, name):
+        assert output.version("summary.json") is None
+        if name == "model/card.json":
+            raise KeyboardInterrupt
+        move(file, output, name)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(shelf, "_move", move_until_the_card)
+        run.publish(classes=OTHER_MAP, model=made.model(b"second"))
+    assert "summary.json" not in versions(run)
+    assert load_model(run.output / "model").files == run.model.files
+
+    assert {*run.publish()["products"], "summary.json"} == versions(run).keys()
+    np.testing.assert_array_equal(pixels_of(run.output / "map.tif"), run.classes)
+
+
+def test_chosen_colours_are_used_and_a_misspelt_class_is_named(run):
+    summary = run.publish(settings=ProductSettings(colours={"Water": "#0000FF", "watr": "#000000"}))
+    with rasterio.open(run.output / "map.tif") as raster:
+        assert raster.colormap(1)[made.NAMES.index("water")] == (0, 0, 255, 255)
+    assert summary["warnings"] == ["products.colours: 'watr' is no class. Did you mean 'water'?"]
