@@ -12,7 +12,8 @@ from cubemap.job.load import load_job
 from cubemap.job.schema import Job
 from cubemap.models.bundle import Model
 from cubemap.parcels.stage import make_parcels
-from cubemap.products.stage import publish_products
+from cubemap.products.shelf import SUMMARY
+from cubemap.products.stage import check_output, publish_products
 from cubemap.runtime.cluster import Cluster
 from cubemap.runtime.progress import say
 from cubemap.runtime.runner import Runner
@@ -21,8 +22,6 @@ from cubemap.stages.cubes import build_cube, prepare_cube, stack_of
 from cubemap.stages.preflight import Inputs, read_inputs
 from cubemap.stages.summary import describe_inputs
 from cubemap.stages.train import train
-
-SUMMARY = "summary.json"
 
 
 def run(
@@ -41,6 +40,7 @@ def run(
     inputs = read_inputs(job if isinstance(job, Job) else load_job(job, overrides))
     with Cluster(workers) as cluster:
         runner = Runner(inputs.output, cluster)
+        check_output(runner)
         summary = describe_inputs(inputs) | {"warnings": runner.warnings}
         for finished in _stages(runner, inputs, summary, until):
             if finished == until:
@@ -90,8 +90,8 @@ def _stages(runner: Runner, inputs: Inputs, summary: dict[str, Any], until: str)
         summary |= assessment
     yield "assess"
 
-    with runner.stage("publish"):
-        publish_products(runner, job.products, final, pixels, parcels, model, summary)
+    zones = inputs.checks.zones.shapes if inputs.checks.zones else None
+    publish_products(runner, job.products, final, pixels, parcels, model, summary, zones)
     yield "publish"
 
 

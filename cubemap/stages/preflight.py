@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cubemap.assessment.stage import Checks, read_checks
 from cubemap.catalog.find import Inventory, find_scenes
@@ -16,7 +16,7 @@ from cubemap.job.networks import NETWORK_KINDS
 from cubemap.job.period import Period
 from cubemap.models.bundle import Model, load_model
 from cubemap.models.compatibility import check_sources, period_for_model
-from cubemap.parcels.stage import read_parcels
+from cubemap.parcels.stage import check_parcels, read_parcels
 from cubemap.runtime.fingerprints import fingerprint
 from cubemap.runtime.runner import WORK_FOLDER
 from cubemap.runtime.storage import Folder
@@ -24,6 +24,7 @@ from cubemap.samples.labels import Labels, LabelSource, read_labels
 
 if TYPE_CHECKING:
     from cubemap.job.schema import Job
+    from cubemap.segment.supplied import Supplied
 
 GRID_FILE = "grid.json"
 
@@ -41,7 +42,7 @@ class Inputs:
     saved: Model | None
     label_source: LabelSource | None
     labels: Labels | None
-    parcels: Any
+    parcels: Supplied | None
     checks: Checks
 
     def keep_grid(self) -> None:
@@ -84,6 +85,9 @@ def read_inputs(job: Job, *, to_read: bool = True) -> Inputs:
         period = period_for_model(saved.card, period) if saved else period
     if saved:
         check_sources(saved.card, plans, period)
+    labels = label_source.on(grid) if label_source and job.model and not saved else None
+    if job.parcels and (mapped := saved or labels):
+        check_parcels(job.parcels, mapped.classes, saved)
     return Inputs(
         job=job,
         output=output,
@@ -93,7 +97,7 @@ def read_inputs(job: Job, *, to_read: bool = True) -> Inputs:
         plans=plans,
         saved=saved,
         label_source=label_source,
-        labels=label_source.on(grid) if label_source and not saved else None,
+        labels=labels,
         parcels=parcels,
         checks=checks,
     )

@@ -39,7 +39,8 @@ def train(runner: Runner, inputs: Inputs, prepared: dict[str, Stored]) -> Model:
     assert labels is not None
     stack, versions = stack_of(prepared)
     folder = runner.work / "model"
-    parcels = (job.parcels, getattr(inputs.parcels, "version", None))
+    parcels = job.parcels and job.parcels.model_dump(exclude={"geopackage", "path"})
+    supplied = inputs.parcels and inputs.parcels.version
     settings = (job.model, getattr(job.model, "weights_version", None), inputs.period)
     key = fingerprint(settings, labels.version, stack.features, versions.of())
 
@@ -48,7 +49,7 @@ def train(runner: Runner, inputs: Inputs, prepared: dict[str, Stored]) -> Model:
 
     if folder.version(CARD) is None:
         runner.ledger("train").clear()
-    runner.once("train", fingerprint(key, parcels, labels.warnings), fit_and_save)
+    runner.once("train", fingerprint(key, parcels, supplied, labels.warnings), fit_and_save)
     model = load_model(folder)
     runner.warn(*model.card.warnings)
     return model
