@@ -1,0 +1,116 @@
+"""What both servers share: settings, a log of requests, added latency and planted faults."""
+
+import json
+import sys
+import threading
+import time
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+HANG_S = 5
+
+
+@dataclass
+class State:
+    settings: dict
+    log: list = field(default_factory=list)
+    faults: list = field(default_factory=list)
+    under_way: int = 0
+    peak: int = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def next_fault(self, address):
+        for fault in self.faults:
+            replies = fault["replies"]
+            if replies and fault["match"] in address:
+                return replies[0] if fault["forever"] and len(replies) == 1 else replies.pop(0)
+        return None
+
+
+def as_json(value, status=200, headers=()):
+    return status, {"Content-Type": "application/json", **dict(headers)}, json.dumps(value).encode()
+
+
+class Handler(BaseHTTPRequestHandler):
+    """A subclass's `answer(request, state)` returns a status, headers and a body."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        path, _, query = self.path.partition("?")
+        request = {
+            "method": self.command,
+            "path": path,
+            "query": query,
+            "headers": dict(self.headers),
+            "body": json.loads(body) if body else None,
+            "time": time.time(),
+        }
+        if path == "/_control":
+            self._send(*self._control(request["body"]))
+        else:
+            self._serve(request, self.server.state)
+
+    do_HEAD = do_POST = do_GET
+
+    @property
+    def home(self):
+        return f"http://127.0.0.1:{self.server.server_port}"
+
+    def log_message(self, *_):
+        pass
+
+    def _control(self, command):
+        if "reset" in command:
+            self.server.state = State(command["reset"])
+        state = self.server.state
+        if "fault" in command:
+            state.faults.append(command["fault"])
+        return as_json({} if command else {"log": state.log, "peak": state.peak})
+
+    def _serve(self, request, state):
+        with state.lock:
+            state.under_way += 1
+            state.peak = max(state.peak, state.under_way)
+            fault = state.next_fault(self.path)
+        time.sleep(state.settings.get("latency_s", 0))
+        if isinstance(fault, int):
+            status, headers, body = as_json({"message": self.responses[fault][0]}, fault)
+        else:
+            status, headers, body = self.answer(request, state)
+        sent = 0 if self.command == "HEAD" else len(body)
+        with state.lock:
+            state.under_way -= 1
+            state.log.append(request | {"status": fault or status, "bytes": sent})
+        self.close_connection |= isinstance(fault, str)
+        if fault == "hang":
+            time.sleep(HANG_S)
+        elif fault != "drop":
+            self._send(status, headers, body, len(body) // 2 if fault == "cut" else len(body))
+
+    def _send(self, status, headers, body, length=None):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | headers).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body[:length])
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 256
+    state = State({})
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, client_address)
+
+
+def serve(handler):
+    """Print the port, and serve until standard input closes, as it does when the parent dies."""
+    server = _Server(("127.0.0.1", 0), handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    print(server.server_port, flush=True)
+    sys.stdin.read()
