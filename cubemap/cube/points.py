@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numcodecs import blosc
 from numpy.typing import ArrayLike, NDArray
 
 from cubemap.cube.layout import STEPS_PER_CHUNK
 from cubemap.cube.series import Series
 from cubemap.grid import Grid
 from cubemap.window import Window
-
-STEPS_PER_READ = 8 * STEPS_PER_CHUNK
 
 
 def read_pixels(series: Series, band: str, rows: ArrayLike, cols: ArrayLike) -> NDArray[Any]:
@@ -21,16 +20,31 @@ def read_pixels(series: Series, band: str, rows: ArrayLike, cols: ArrayLike) -> 
     values = np.full((len(series.times), len(rows)), stored.missing, stored.dtype)
     for tile, members in by_tile(series.grid, rows, cols):
         within = (..., rows[members] - tile.row, cols[members] - tile.col)
-        for steps in step_batches(series):
-            values[steps, members] = series.read(band, tile, steps)[within]
+        for first in range(0, len(values), STEPS_PER_CHUNK):
+            chunk = read_chunk(series, band, tile, first)
+            values[first : first + len(chunk), members] = chunk[within]
     return values
 
 
-def step_batches(series: Series) -> list[slice]:
-    """The steps in runs of whole chunks, so that a province's many passes need little memory."""
-    count = len(series.times)
-    firsts = range(0, count, STEPS_PER_READ)
-    return [slice(first, min(first + STEPS_PER_READ, count)) for first in firsts]
+def read_chunk(series: Series, band: str, tile: Window, first: int) -> NDArray[Any]:
+    """The chunk that starts at step `first`, as read-only (time, y, x), padded to a whole tile.
+
+    Zarr would copy it into a new array, which costs more than decoding it.
+    """
+    stored, size = series.band(band), series.grid.tile
+    content = (series.folder / band).read(chunk_key(series, tile, first))
+    shape = (STEPS_PER_CHUNK, size, size)
+    chunk = (
+        np.broadcast_to(np.array(stored.missing, stored.dtype), shape)
+        if content is None
+        else np.frombuffer(blosc.decompress(content), stored.dtype).reshape(shape)
+    )
+    return chunk[: len(series.times) - first]
+
+
+def chunk_key(series: Series, tile: Window, first: int) -> str:
+    size = series.grid.tile
+    return f"c/{first // STEPS_PER_CHUNK}/{tile.row // size}/{tile.col // size}"
 
 
 def by_tile(

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from cubemap.cube.encoding import decode, encode, is_missing
 from cubemap.cube.indices import compute_index
-from cubemap.cube.points import by_tile, step_batches
+from cubemap.cube.layout import STEPS_PER_CHUNK
+from cubemap.cube.points import by_tile, read_chunk
 from cubemap.cube.radiometry import to_decibels
 from cubemap.cube.series import Series
 from cubemap.job.sources import Source
@@ -51,14 +52,20 @@ class Corrected:
 
     def _measured(self, band: str, tile: Window) -> Planes:
         planes = {}
-        for steps in step_batches(self.observed):
-            stored = self.observed.read(band, tile.padded(self.margin), steps)
+        for first in range(0, len(self.observed.times), STEPS_PER_CHUNK):
+            stored = self._passes(band, tile, first)
             present = np.flatnonzero([not is_missing(plane).all() for plane in stored])
             # A copy, so that the absent passes' memory is freed.
             kept = stored if len(present) == len(stored) else stored[present]
-            for step, plane in zip((present + steps.start).tolist(), kept, strict=True):
+            for step, plane in zip((present + first).tolist(), kept, strict=True):
                 planes[step] = self._corrected(band, step, plane)
         return planes
+
+    def _passes(self, band: str, tile: Window, first: int) -> NDArray[Any]:
+        if self.margin:
+            steps = slice(first, first + STEPS_PER_CHUNK)
+            return self.observed.read(band, tile.padded(self.margin), steps)
+        return read_chunk(self.observed, band, tile, first)[:, : tile.height, : tile.width]
 
     def _corrected(self, name: str, step: int, stored: NDArray[Any]) -> NDArray[Any]:
         levels = self.levels.get(name)

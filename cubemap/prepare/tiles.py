@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from cubemap.cube.points import chunk_key
 from cubemap.cube.series import Series
 from cubemap.job.period import Period
 from cubemap.job.smoothing import Smooth
@@ -27,7 +28,7 @@ def prepare_tile(
 
 def copy_tile(observed: Series, prepared: Series, tile: Window) -> None:
     """Pass an undated tile through as the bytes of its one chunk, without decoding them."""
-    chunk = f"c/0/{tile.row // observed.grid.tile}/{tile.col // observed.grid.tile}"
+    chunk = chunk_key(observed, tile, 0)
     for band in prepared.bands:
         content = (observed.folder / band.name).read(chunk)
         if content is None:

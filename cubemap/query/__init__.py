@@ -1,0 +1,1 @@
+"""Look into a stored cube, or plan one, without Ray."""

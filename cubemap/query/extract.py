@@ -1,0 +1,129 @@
+"""A tidy table of the series at points or in polygons."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from geopandas import GeoDataFrame
+from numpy.typing import NDArray
+
+from cubemap.cube.series import Level, Series, open_series
+from cubemap.errors import CubemapError
+from cubemap.grid import Grid
+from cubemap.query.choice import Day, choose_bands, choose_steps, sources_in
+from cubemap.query.means import mean_series
+from cubemap.query.places import Shapes, in_region, on_pixels, read_places, refuse_all_outside
+from cubemap.query.profiles import class_column, plot_profiles
+from cubemap.runtime.storage import Folder
+
+_OUR_COLUMNS = ("place", "source", "band", "time", "orbit", "stage", "units", "value", "pixels")
+
+
+def extract(
+    output: str | Path,
+    places: Any,
+    source: str | None = None,
+    *,
+    level: Level = "prepared",
+    bands: str | Sequence[str] | None = None,
+    start: Day = None,
+    end: Day = None,
+    crs: Any = None,
+    layer: str | None = None,
+    plot: str | Path | None = None,
+    column: str | None = None,
+) -> pd.DataFrame:
+    """The series of each point, or the mean series of each polygon. No Ray is needed.
+
+    Parameters
+    ----------
+    output : path or URL
+        The job's output folder.
+    places : vector file, table of points, GeoDataFrame or shapely geometries
+        If they state no CRS, give `crs`. `layer` picks one of a file's layers.
+    source : str, optional
+        One source of the job. By default, all.
+    level, bands, start, end
+        As for `open_cube`.
+    plot : path, optional
+        A PNG, SVG or PDF file in which to draw the profile of each class in `column`.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each place, band and time. `place` is the place's index, which in a file is its
+        position from 0; then come its own columns, and `source`, `band`, `time`, `units`,
+        `value` and `pixels`. `value` is the mean of that many valid pixels, or NaN with none.
+    """
+    known = sources_in(output, level)
+    names = [source] if source else known
+    series = [open_series(Folder.at(output), level, name) for name in names]
+    wanted, steps = choose_bands(series, bands), choose_steps(series, start, end)
+    frame = read_places(places, crs, layer)
+    classes = class_column(list(map(str, frame.columns)), column, plot) if plot or column else ""
+    shapes = _locate(frame, series[0].grid)
+    keys, means, counts = [], [], []
+    for each, chosen in zip(series, steps, strict=True):
+        own_bands = [band for band in wanted if band in (stored.name for stored in each.bands)]
+        if chosen and own_bands:
+            # A source that a later job left out may still lie on an earlier grid.
+            placed = shapes if each.grid == series[0].grid else _locate(frame, each.grid)
+            mean, count = mean_series(each, own_bands, chosen, placed)
+            keys += _keys(each, own_bands, chosen)
+            means.append(mean)
+            counts.append(count)
+    if not keys:
+        raise CubemapError(f"The bands {wanted} have no step between those dates. Widen them.")
+    table = _table(frame, keys, np.hstack(means), np.hstack(counts))
+    if plot:
+        plot_profiles(table, _kept_name(classes), plot)
+    return table
+
+
+def _locate(frame: GeoDataFrame, grid: Grid) -> Shapes:
+    shapes = on_pixels(frame, grid)
+    inside = in_region(shapes, grid)
+    refuse_all_outside(frame, inside, grid)
+    if not inside.all():
+        warnings.warn(
+            f"{np.sum(~inside)} of the {len(frame)} places lie outside the cube's region or have "
+            f"no geometry, the first being place {frame.index[np.argmin(inside)]}. "
+            "Their values are empty.",
+            stacklevel=3,
+        )
+    return shapes
+
+
+def _keys(series: Series, bands: list[str], steps: list[int]) -> list[dict[str, Any]]:
+    """What each of a place's rows is of."""
+    return [
+        {
+            "source": series.source,
+            "band": band,
+            "time": series.times[step] if series.is_dated else None,
+            **{name: texts[step] for name, texts in series.coordinates.items()},
+            "units": series.band(band).units,
+        }
+        for band in bands
+        for step in steps
+    ]
+
+
+def _table(
+    frame: GeoDataFrame, keys: list[dict[str, Any]], means: NDArray[Any], counts: NDArray[Any]
+) -> pd.DataFrame:
+    own = pd.DataFrame(frame.select_dtypes(exclude="geometry")).rename(columns=_kept_name)
+    own.insert(0, "place", frame.index.to_flat_index())
+    described = pd.DataFrame(keys).astype({"time": "datetime64[s]"})
+    described = described.astype(dict.fromkeys(described.columns.drop("time"), "category"))
+    columns = {name: own[name].array.repeat(len(keys)) for name in own}
+    each_key = np.tile(np.arange(len(keys)), len(own))
+    columns |= {name: described[name].array.take(each_key) for name in described}
+    return pd.DataFrame(columns | {"value": means.ravel(), "pixels": counts.ravel()}, copy=False)
+
+
+def _kept_name(column: Any) -> str:
+    return f"input_{column}" if column in _OUR_COLUMNS else str(column)

@@ -1,0 +1,128 @@
+"""Where a query looks: a file, a frame, a geometry or a box, as shapes on the cube's pixels."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from pyproj.exceptions import CRSError
+
+from cubemap.errors import CubemapError
+from cubemap.grid import Grid, burn, pixel_box
+from cubemap.lonlat import box_in_lonlat
+from cubemap.window import Window
+
+if TYPE_CHECKING:
+    from geopandas import GeoDataFrame
+
+Shapes = NDArray[np.object_]
+
+
+def read_places(given: Any, crs: Any = None, layer: str | None = None) -> GeoDataFrame:
+    """The places with their own columns. `crs` is for those that state none."""
+    from geopandas import GeoDataFrame, GeoSeries
+
+    from cubemap.inputs.placement import fits_degrees
+
+    if isinstance(given, str | Path):
+        return _read_file(str(given), crs, layer)
+    if not isinstance(given, GeoDataFrame):
+        given = GeoDataFrame(
+            geometry=given if isinstance(given, GeoSeries) else _shapes(given, crs)
+        )
+    if given.crs is None and crs is None and not fits_degrees(given.geometry.to_numpy()):
+        raise CubemapError(
+            f"The bounds {given.total_bounds.tolist()} are not longitudes and latitudes. "
+            "Give their CRS, as in crs='EPSG:32631'."
+        )
+    try:
+        return given if given.crs else given.set_crs(crs or "EPSG:4326")
+    except CRSError:
+        raise CubemapError(f"crs={crs!r} is not a CRS. Write a code such as EPSG:32631.") from None
+
+
+def _read_file(path: str, crs: Any, layer: str | None) -> GeoDataFrame:
+    from pydantic import ValidationError
+
+    from cubemap.inputs.vectors import read_vector
+    from cubemap.job.fields import VectorFile
+
+    try:
+        file = VectorFile(path=path, layer=layer, crs=None if crs is None else str(crs))
+    except ValidationError:
+        raise CubemapError(f"The file '{path}' does not exist. Check the path.") from None
+    return read_vector(file)
+
+
+def _shapes(given: Any, crs: Any) -> Any:
+    from geopandas import GeoSeries
+
+    items = list(given) if isinstance(given, list | tuple | np.ndarray) else [given]
+    if all(isinstance(item, shapely.Geometry) for item in items):
+        return items
+    if len(items) != 4 or not all(isinstance(item, int | float | np.number) for item in items):
+        raise CubemapError(
+            f"A {type(given).__name__} such as {str(given)[:40]!r} is not a place. Give a vector "
+            "file, a GeoDataFrame, shapely geometries, or (west, south, east, north)."
+        )
+    box = shapely.box(*items) if crs or np.abs(items).max() > 360 else box_in_lonlat(items)
+    # A box's edges bend in another CRS.
+    return GeoSeries([box]).segmentize(box.length / 128 or 1)
+
+
+def on_pixels(places: GeoDataFrame, grid: Grid) -> Shapes:
+    """The places in pixel coordinates. A polygon that holds no pixel's centre becomes a point."""
+    shapes = grid.to_pixels(grid.project(places.geometry))
+    dimensions = shapely.get_dimensions(shapes)
+    if (dimensions == 1).any():
+        raise CubemapError(
+            f"Place number {np.argmax(dimensions == 1) + 1} is a line, which holds no pixels. "
+            "Give points or polygons: buffer the line, or take points along it."
+        )
+    # A projection sends the far side of the Earth to infinity.
+    shapes[~np.isfinite(shapely.bounds(shapes)).all(axis=1)] = None
+    polygons = np.flatnonzero(shapely.get_dimensions(shapes) == 2)
+    inner = shapely.point_on_surface(shapes[polygons])
+    centres = np.floor(shapely.get_coordinates(inner)) + 0.5
+    doubtful = ~shapely.contains_xy(shapes[polygons], centres)
+    for index, point in zip(polygons[doubtful], inner[doubtful], strict=True):
+        squares = (bounding_window(shapes[index]) & grid.window).squares(grid.tile)
+        if not any(len(pixels_in(shapes[index], square)[0]) for square in squares):
+            shapes[index] = point
+    return shapes
+
+
+def refuse_all_outside(places: GeoDataFrame, inside: NDArray[np.bool_], grid: Grid) -> None:
+    from cubemap.inputs.placement import why_outside
+
+    located = places.geometry[~(places.geometry.isna() | places.geometry.is_empty)]
+    if not len(located):
+        raise CubemapError("The places hold no geometry. Give at least one point or polygon.")
+    if not inside.any():
+        why = why_outside(located, grid.region, grid.crs)
+        raise CubemapError(f"None of the {len(located)} places lies in the cube's region. {why}")
+
+
+def in_region(shapes: Shapes, grid: Grid) -> NDArray[np.bool_]:
+    region = grid.to_pixels(grid.region).intersection(pixel_box(grid.window))
+    shapely.prepare(region)
+    return shapely.intersects(region, shapes)
+
+
+def bounding_window(shape: shapely.Geometry) -> Window:
+    left, top, right, bottom = np.floor(shape.bounds).astype(int).tolist()
+    return Window(top, left, bottom + 1 - top, right + 1 - left)
+
+
+def pixels_in(polygon: shapely.Geometry, tile: Window) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The rows and columns, counted from `tile`'s corner, of the pixels whose centres it holds."""
+    window = bounding_window(polygon) & tile
+    rows, cols = (
+        np.nonzero(burn([polygon], window) >= 0)
+        if not window.is_empty
+        else np.empty((2, 0), np.intp)
+    )
+    return rows + (window.row - tile.row), cols + (window.col - tile.col)
