@@ -27,6 +27,7 @@ from cubemap.errors import CubemapError
 from cubemap.inputs.class_rasters import read_class_names
 from cubemap.inputs.rasters import find_files
 from cubemap.job.fields import is_url
+from cubemap.urls import scrubbed, unsigned
 from cubemap.window import Window
 
 _OPEN_FILES = 64
@@ -44,9 +45,10 @@ class ClassRaster:
     def __init__(
         self, path: str | Path, nodata: int | None = None, like: ClassRaster | None = None
     ) -> None:
-        self.path = str(path) if is_url(str(path)) else str(Path(path).expanduser())
+        path = str(path) if is_url(str(path)) else str(Path(path).expanduser())
+        self.path = unsigned(path)
         self.legend: Legend = like.legend if like else Legend(self.path)
-        self._parts = [_Part(file, nodata, self.legend) for file in find_files(self.path)]
+        self._parts = [_Part(file, nodata, self.legend) for file in find_files(path)]
         first = self._parts[0].geobox
         whole = reduce(or_, (_extent(part.geobox, first) for part in self._parts))
         shift = Affine.translation(whole.col, whole.row)
@@ -94,7 +96,7 @@ class _Part:
     """One file of a map."""
 
     def __init__(self, path: str, nodata: int | None, legend: Legend) -> None:
-        self.path, self._legend = path, legend
+        self.path, self._location, self._legend = unsigned(path), path, legend
         with _reading(path), rasterio.open(path) as dataset:
             _check(dataset)
             self.geobox = GeoBox(dataset.shape, dataset.transform, dataset.crs.to_wkt())
@@ -109,8 +111,8 @@ class _Part:
 
     def open_on(self, geobox: GeoBox) -> tuple[Any, Window]:
         """The file, warped if need be, and the window of `geobox` that it fills."""
-        with _reading(self.path):
-            dataset = rasterio.open(self.path)
+        with _reading(self._location):
+            dataset = rasterio.open(self._location)
         if offset := _offset(self.geobox, geobox):
             return dataset, Window(*offset, *dataset.shape)
         grid = {"crs": str(geobox.crs), "transform": geobox.transform}
@@ -121,7 +123,7 @@ class _Part:
 
     def read(self, dataset: Any, slices: tuple[slice, slice]) -> NDArray[np.int16]:
         window, valid = tuple((part.start, part.stop) for part in slices), None
-        with _reading(self.path):
+        with _reading(self._location):
             values = dataset.read(1, window=window)
             if dataset.colorinterp[-1] == ColorInterp.alpha:
                 valid = dataset.read(dataset.count, window=window) != 0
@@ -161,22 +163,23 @@ def _reading(path: str) -> Iterator[None]:
         with warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning):
             yield
     except RasterioIOError as error:
+        cause = scrubbed(str(error.__cause__ or error), path).rstrip(".")
         raise CubemapError(
-            f"{path} cannot be read as a raster: {error.__cause__ or error} Give a whole GeoTIFF "
-            "or another file that GDAL reads."
+            f"{unsigned(path)} cannot be read as a raster: {cause}. Give a whole GeoTIFF or "
+            "another file that GDAL reads."
         ) from None
 
 
 def _check(dataset: Any) -> None:
     if dataset.crs is None or dataset.transform.is_identity:
         raise CubemapError(
-            f"{dataset.name} has no CRS or no geotransform, so its pixels have no place and no "
-            "area. Georeference it, as with `rio edit-info --crs EPSG:32631`."
+            f"{unsigned(dataset.name)} has no CRS or no geotransform, so its pixels have no "
+            "place and no area. Georeference it, as with `rio edit-info --crs EPSG:32631`."
         )
     if (bands := sum(kind != ColorInterp.alpha for kind in dataset.colorinterp)) != 1:
         raise CubemapError(
-            f"{dataset.name} has {bands} bands, and a class map has one. Take the band of classes "
-            "out, as with `rio stack --bidx 1`."
+            f"{unsigned(dataset.name)} has {bands} bands, and a class map has one. Take the band "
+            "of classes out, as with `rio stack --bidx 1`."
         )
 
 

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from cubemap.assessment.estimators import Estimates, Floats, Sample, Z
 
 UNITS_FOR_AN_INTERVAL = 30
-_UNSEEN_ERRORS = 0.25
+_PRIOR_ERRORS = 3
+_UNSEEN_ERRORS = 0.1
 _LEAST_SHARE_OF_EXPECTED = 0.05
 
 
@@ -38,8 +39,8 @@ def estimate_zones(sample: Sample, zone: NDArray[np.int64], mapped_ha: Floats) -
     seen = _by_zone(residuals**2, zone, len(land))
     foreseen = _expected_variance(sample, rates, mapped_ha, value)
     cubes, squares = (np.bincount(zone, sample.weights**power, len(land)) for power in (3, 2))
-    unseen = _UNSEEN_ERRORS * np.divide(cubes, squares, where=enough, out=land * np.nan) ** 2
-    margin = Z * np.sqrt(np.maximum(seen, foreseen) + unseen[:, None])
+    one_error = np.divide(cubes, squares, where=enough, out=land * np.nan)[:, None] ** 2
+    margin = Z * np.sqrt(_blend(seen, foreseen, one_error))
     margin += _unknown_ha(sample, mapped_ha)[:, None]
     return Estimates.around(value, margin, margin, land[:, None])
 
@@ -74,6 +75,18 @@ def _expected_variance(sample: Sample, rates: Floats, mapped_ha: Floats, true_ha
     mapped_as = _quotient(sample.matrix, sample.matrix.sum(axis=0))
     by_true = true_ha * (weight * mapped_as * (1 - 2 * rates)).sum(axis=0)
     return np.maximum(by_mapped, by_true + mapped_ha @ (weight * rates**2))
+
+
+def _blend(seen: Floats, foreseen: Floats, one_error: Floats) -> Floats:
+    """The variance that a zone's units show, but no less than its level of error foretells.
+
+    `one_error` is the variance that one wrong unit adds to a class; it adds to two classes.
+    """
+    prior = 2 * _PRIOR_ERRORS * one_error
+    level = (seen.sum(axis=1, keepdims=True) + prior) / (
+        foreseen.sum(axis=1, keepdims=True) + prior
+    )
+    return np.maximum(seen, level * foreseen) + _UNSEEN_ERRORS * one_error
 
 
 def _unknown_ha(sample: Sample, mapped_ha: Floats) -> Floats:

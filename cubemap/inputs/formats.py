@@ -21,6 +21,7 @@ from geopandas import GeoDataFrame, GeoSeries
 from cubemap.errors import CubemapError
 from cubemap.inputs.tables import COORDINATE_ADVICE, Rows, find_header, points_of
 from cubemap.job.fields import VectorFile, is_url
+from cubemap.urls import scrubbed, unsigned
 
 _ZIPPED = (".shp", ".gpkg", ".geojson", ".kml", ".fgb", ".tab", ".gml")
 
@@ -62,10 +63,10 @@ def _reading(file: VectorFile) -> Iterator[None]:
             "as 'CSV UTF-8' or as an Excel workbook, and give a Shapefile its .cpg file."
         ) from None
     except (*gdal_errors, OSError, ValueError, BadZipFile, CalamineError, csv.Error) as error:
-        cause = str(error).split("; It might help")[0].rstrip(".")
+        cause = scrubbed(str(error), file.path).split("; It might help")[0].rstrip(".")
         raise CubemapError(
-            f"{file.path} cannot be read: {cause}. Give a whole GeoPackage, Shapefile, GeoJSON, "
-            "KML, GeoParquet, CSV or Excel file."
+            f"{unsigned(file.path)} cannot be read: {cause}. Give a whole GeoPackage, Shapefile, "
+            "GeoJSON, KML, GeoParquet, CSV or Excel file."
         ) from None
 
 

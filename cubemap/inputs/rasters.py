@@ -1,11 +1,14 @@
 """Find users' raster files."""
 
 import glob
+import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from cubemap.errors import CubemapError
 from cubemap.job.fields import is_url
+from cubemap.urls import is_http
 
 _WORLD_FILES = (".wld", ".tfw", ".tifw", ".tiffw", ".jgw", ".jpgw", ".jpw", ".pgw", ".pngw", ".j2w")
 _SIDECARS = (
@@ -22,16 +25,47 @@ def find_files(patterns: str | Iterable[str]) -> list[str]:
 
 
 def _matches(pattern: str) -> list[str]:
-    if is_url(pattern) or Path(pattern).is_file():
+    if is_http(pattern) or Path(pattern).is_file():
         return [pattern]
-    # A folder that exists is meant literally, even one called "flight [2]".
-    folder = next((p for p in (Path(pattern), *Path(pattern).parents) if p.is_dir()), Path())
-    rest = "*" if folder == Path(pattern) else str(Path(pattern).relative_to(folder))
-    found = (folder / name for name in glob.glob(rest, root_dir=folder, recursive=True))  # noqa: PTH207
-    files = [str(p) for p in found if p.is_file() and not p.name.lower().endswith(_SIDECARS)]
+    found = _in_bucket(pattern) if is_url(pattern) else _on_disk(pattern)
+    files = [path for path in found if not path.lower().endswith(_SIDECARS)]
     if not files:
         raise CubemapError(
             f"No raster file matches {pattern}. Check the path: a relative one starts at the "
             "job file."
         )
     return files
+
+
+def _on_disk(pattern: str) -> list[str]:
+    # A folder that exists is meant literally, even one called "flight [2]".
+    folder = next((p for p in (Path(pattern), *Path(pattern).parents) if p.is_dir()), Path())
+    rest = "*" if folder == Path(pattern) else str(Path(pattern).relative_to(folder))
+    names = glob.glob(rest, root_dir=folder, recursive=True)  # noqa: PTH207
+    return [str(folder / name) for name in names if (folder / name).is_file()]
+
+
+def _in_bucket(pattern: str) -> list[str]:
+    from obstore.exceptions import BaseError
+
+    from cubemap.runtime.storage import Folder
+
+    if not (wildcard := re.search(r"[*?[]", pattern)):
+        return [pattern]
+    folder = pattern[: wildcard.start()].rpartition("/")[0]
+    try:
+        names = Folder.at(folder).names()
+    except (BaseError, OSError) as error:
+        cause = str(error).splitlines()[0]
+        raise CubemapError(f"{folder} cannot be listed: {cause}. Check it and your keys.") from None
+    parts = pattern[len(folder) + 1 :].split("/")
+    return [f"{folder}/{name}" for name in names if _fits(name.split("/"), parts)]
+
+
+def _fits(path: list[str], pattern: list[str]) -> bool:
+    """As on a disk, `*` stays within a folder and `**` stands for any number of them."""
+    if pattern[:1] == ["**"]:
+        return any(_fits(path[skipped:], pattern[1:]) for skipped in range(len(path) + 1))
+    if not path or not pattern:
+        return path == pattern
+    return fnmatchcase(path[0], pattern[0]) and _fits(path[1:], pattern[1:])
