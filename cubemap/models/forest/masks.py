@@ -14,7 +14,7 @@ from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from numpy.typing import NDArray
 
-WORDS = 8
+WORDS = 16
 BLOCK = 64 * WORDS
 _CACHE_LINE = 64
 _VECTOR = ir.VectorType(ir.IntType(64), WORDS)
@@ -75,6 +75,22 @@ def has_pixels(typing: Any, mask: Any) -> Any:
         return builder.icmp_unsigned("!=", builder.call(merge, arguments), _VECTOR.element(0))
 
     return types.boolean(_MASK), generate
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Ask for `array[index]` to be cached. An index out of bounds does no harm."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), ir.IntType(8).as_pointer())
+        flag = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, flag, flag, flag])
+        for_reading, keep_near, is_data = flag(0), flag(3), flag(1)
+        hint = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+        builder.call(hint, [address, for_reading, keep_near, is_data])
+
+    return types.void(array, types.intp), generate
 
 
 def _define(operation: Any, instruction: str, arity: int) -> None:

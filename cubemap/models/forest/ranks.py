@@ -16,7 +16,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from cubemap.models.forest.masks import BLOCK, WORDS, load, no_pixels, store
+from cubemap.models.forest.masks import WORDS, load, no_pixels, store
 from cubemap.sensors import MISSING
 
 _EMPTY_ROW = 0
@@ -114,8 +114,8 @@ def _search(values: Any, thresholds: Any, if_missing: int, ranks: Any) -> None:
 
 
 @njit(cache=True, nogil=True)
-def fill_table(ranks: Any, block: int, layout: Any, table: Any) -> None:
-    """The masks of one block of (feature, n) `ranks`, where `n` is a whole number of blocks."""
+def fill_table(ranks: Any, start: int, layout: Any, table: Any) -> None:
+    """The masks of the block that begins at column `start` of (feature, n) `ranks`."""
     for feature in range(len(layout)):
         first, missing = layout[feature, 0], layout[feature, 1]
         end, shift = layout[feature, 2], layout[feature, 3]
@@ -124,11 +124,13 @@ def fill_table(ranks: Any, block: int, layout: Any, table: Any) -> None:
         for bit in range(64):
             pixel = np.uint64(1) << np.uint64(bit)
             for word in range(WORDS):
-                rank = ranks[feature, np.uint64(block * BLOCK + bit * WORDS + word)]
+                rank = ranks[feature, np.uint64(start + bit * WORDS + word)]
                 table[np.uint64(first + 1 + (rank >> shift)), word] |= pixel
                 table[np.uint64(missing + 1 + (rank & (1 << shift) - 1)), word] |= pixel
         so_far = no_pixels()
         for row in range(first, end):
-            so_far = so_far | load(table, row) if row != missing else no_pixels()
-            if row != missing:
+            if row == missing:
+                so_far = no_pixels()
+            else:
+                so_far = so_far | load(table, row)
                 store(table, row, so_far)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cubemap.errors import CubemapError
-from cubemap.models.forest.kernel import mean_votes
+from cubemap.models.forest.kernel import Kernel
 from cubemap.models.forest.ranks import Comparisons
 
 _MOST_CLASSES = 255
@@ -64,11 +64,12 @@ class Forest:
             )
         if values.dtype != np.int16:
             values = values.astype(np.float32, copy=False)
-        return mean_votes(values, self._comparisons, self.starts, self.children, self.mixed)
+        return self._kernel.mean_votes(values)
 
     @cached_property
-    def _comparisons(self) -> Comparisons:
-        return Comparisons.of(self.feature, self.threshold, self.missing_left, self.n_features)
+    def _kernel(self) -> Kernel:
+        table = Comparisons.of(self.feature, self.threshold, self.missing_left, self.n_features)
+        return Kernel(table, self.starts, self.children, self.mixed)
 
     @classmethod
     def join(cls, forests: Sequence[Forest]) -> Forest:
@@ -142,7 +143,8 @@ def _check(forest: Forest) -> None:
     parent, child = np.nonzero(children >= 0)[0], children[children >= 0]
     end = np.repeat(forest.starts[1:], sizes)[parent]
     _require(
-        ((parent < child) & (child < end)).all() and np.bincount(child, minlength=1).max() <= 1,
+        ((parent < child) & (child < end)).all()
+        and (np.bincount(np.append(child, forest.starts[:-1]), minlength=n_splits) == 1).all(),
         "its splits do not form trees",
     )
 
