@@ -2,11 +2,15 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from urllib.parse import unquote, urlsplit
 
 _QUERY = re.compile(r"\?[^\s'\"]*[^\s'\":,.)]")
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 _SHORTEST_SECRET = 6
+_in_use = ContextVar("url_in_use", default="")
 
 
 def is_http(location: str) -> bool:
@@ -37,6 +41,16 @@ def scrub_logs(*loggers: str) -> None:
         logging.getLogger(name).addFilter(_scrub_record)
 
 
+@contextmanager
+def in_use(url: str) -> Iterator[None]:
+    """Tell the scrubbed logs which address this thread is reading."""
+    previous = _in_use.set(url)
+    try:
+        yield
+    finally:
+        _in_use.reset(previous)
+
+
 def _scrub_record(record: logging.LogRecord) -> bool:
-    record.msg, record.args = scrubbed(record.getMessage()), ()
+    record.msg, record.args = scrubbed(record.getMessage(), _in_use.get()), ()
     return True

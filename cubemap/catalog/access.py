@@ -18,13 +18,14 @@ from rasterio.session import Session
 from cubemap.catalog.retries import Failure, Retries
 from cubemap.catalog.tokens import Signer
 from cubemap.errors import CubemapError
-from cubemap.urls import is_http, scrub_logs, scrubbed
+from cubemap.urls import in_use, is_http, scrub_logs, scrubbed
 
 T = TypeVar("T")
 
 _OPTIONS = {
     "GDAL_NUM_THREADS": "1",  # GDAL's own threads print their errors, with the signed address.
     "GDAL_ERROR_ON_LIBJPEG_WARNING": "TRUE",  # Else a truncated JPEG reads as grey.
+    "GDAL_PNG_WHOLE_IMAGE_OPTIM": "NO",  # Else a truncated PNG reads without an error.
 }
 _REMOTE_OPTIONS = {
     "GDAL_INGESTED_BYTES_AT_OPEN": "32768",
@@ -33,7 +34,7 @@ _REMOTE_OPTIONS = {
 }
 # GDAL remembers failures and bytes by address. This makes it forget a file when it closes it.
 _FORGET = {"CPL_VSIL_CURL_NON_CACHED": "/vsicurl/:/vsis3/"}
-_REFUSED = re.compile(r"code: 40[13]|AccessDenied|Access Denied|InvalidAccessKey|Signature")
+_REFUSED = re.compile(r"code: 40[13]|access.?(denied|key)|signature", re.IGNORECASE)
 _ABSENT = re.compile(r"code: 404|does not exist|No such file|NoSuch")
 _GDAL_ERRORS = (RasterioError, CPLE_BaseError)
 
@@ -70,7 +71,8 @@ class Access:
         def attempt() -> T:
             url = self.address(href, refused=failed[-1] if failed else "")
             try:
-                return self._read_once(url, reader, afresh=bool(failed))
+                with in_use(url):
+                    return self._read_once(url, reader, afresh=bool(failed))
             except _GDAL_ERRORS as error:
                 failed.append(url)
                 raise _failure(error, url) from None

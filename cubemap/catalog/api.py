@@ -13,6 +13,7 @@ from shapely.geometry.base import BaseGeometry
 from cubemap.catalog.filters import Filters
 from cubemap.catalog.items import Item, Json
 from cubemap.catalog.listings import Notes
+from cubemap.catalog.static import links
 from cubemap.catalog.web import BUSY, Web, parse_json
 from cubemap.errors import CubemapError, suggestion
 from cubemap.lonlat import box_in_lonlat, joined_at_date_line
@@ -40,6 +41,9 @@ class Api:
             found |= self._walk(collection, {"bbox": box} | _days(filters) | self._query(filters))
         return list(found.values())
 
+    def items_if_offered(self, collection: str, filters: Filters) -> list[Item]:
+        return self.items(collection, filters) if collection in self._collections() else []
+
     def why_empty(self, collection: str, filters: Filters) -> str:
         """Ask with fewer and fewer filters, to name the one that leaves nothing."""
         assert filters.region is not None
@@ -59,9 +63,10 @@ class Api:
         found: dict[str, Item] = {}
         matched, cursors = 0, set()
         for page in self._pages(collection, terms, self._io.page_size):
-            matched = page.get("numberMatched") or page.get("context", {}).get("matched") or matched
+            matched = matched or page.get("numberMatched") or 0
             for feature in page["features"]:
-                item = Item.parse(feature, self._url, collection)
+                origin = next(iter(links(feature, self._url, "self")), self._url)
+                item = Item.parse(feature, origin, collection)
                 found[item.id] = item
             cursor = str([link for link in page.get("links", ()) if link.get("rel") == "next"])
             if cursor in cursors:

@@ -20,7 +20,7 @@ from cubemap.sensors import (
 
 LAYOVER_MASK = "mask"
 OFFERED = {RADAR: (*POLARISATIONS, LAYOVER_MASK), OPTICAL: (*REFLECTANCES, SCENE_CLASSES)}
-_DEFAULTS = {
+_DEFAULTS: dict[Sensor, list[tuple[str, ...]]] = {
     RADAR: [("vv", "vh"), ("hh", "hv")],
     OPTICAL: [("B02", "B03", "B04", "B08", "B11", "B12"), REFLECTANCES],
 }

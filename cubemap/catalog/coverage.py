@@ -29,6 +29,8 @@ def outline(region: BaseGeometry) -> BaseGeometry:
 
 def report_gaps(passes: Sequence[Pass], region: BaseGeometry | None, notes: Notes) -> None:
     """Warn of land that no scene covers, and of passes that lack a part of their track."""
+    if region is None and len(passes) == 1:
+        return
     region = outline(region) if region is not None and region.area else None
     covers = [pass_cover(one, region) for one in passes]
     by_orbit = defaultdict(list)

@@ -14,15 +14,26 @@ from cubemap.catalog.listings import Listing, Notes, Offset, some
 from cubemap.catalog.names import Name, date_in, is_opera, parse_name
 from cubemap.catalog.scenes import Asset
 from cubemap.job.sources import Source
-from cubemap.sensors import IMAGE, OPTICAL, POLARISATIONS, RADAR, Sensor
+from cubemap.sensors import BAND_NAMES, IMAGE, OPTICAL, POLARISATIONS, RADAR, SCENE_CLASSES, Sensor
 
 _GRD = re.compile(r"s1[a-d]-[ie]w-grd-", re.IGNORECASE)
 
 
 def sensor_of_files(source: Source, hrefs: list[str]) -> Sensor:
-    names = {name.casefold() for name in source.bands or ()}
-    is_radar_series = source.date_pattern and names & set(POLARISATIONS)
-    return source.sensor or (RADAR if is_radar_series or any(map(is_opera, hrefs)) else IMAGE)
+    """The job's, or else the one whose bands the files are named after, with their dates."""
+    if source.sensor:
+        return source.sensor
+    if any(map(is_opera, hrefs)):
+        return RADAR
+    words = {band.casefold(): band for band in (*POLARISATIONS, SCENE_CLASSES)}
+    names = (parse_name(href, source.date_pattern, words) for href in hrefs)
+    named = {name.band for name in names if name.band and name.time}
+    asked = {band.casefold() for band in source.bands or ()}
+    for sensor, marks in ((RADAR, POLARISATIONS), (OPTICAL, (SCENE_CLASSES,))):
+        is_asked = not asked or asked & {band.casefold() for band in BAND_NAMES[sensor]}
+        if is_asked and (named & set(marks) or (asked & set(marks) and source.date_pattern)):
+            return sensor
+    return IMAGE
 
 
 def list_image_files(
@@ -33,7 +44,14 @@ def list_image_files(
     if pattern := source.date_pattern:
         names = [Name(href=href, scene=href, time=date_in(href, pattern)) for href in hrefs]
         times = {name.href: name.time for name in _in_period(names, pattern, filters)}
-    return list_images(times, access, source.crs, filters.notes)
+    listings, sidecars = list_images(times, access, source.crs, filters.notes)
+    on_top = {(listing.time, listing.footprint.wkb): listing.id for listing in reversed(listings)}
+    if hidden := {listing.id for listing in listings} - set(on_top.values()):
+        filters.notes.warn(
+            f"{some(list(hidden))} lie exactly under other files, and show only through their "
+            "gaps. If the files are dates or bands of a series, add date_pattern or sensor."
+        )
+    return listings, sidecars
 
 
 def list_series_files(
@@ -49,10 +67,8 @@ def list_series_files(
         raise notes.error(f"{grd[0]} is GRD, which is not corrected for terrain. Use RTC files.")
     bands = {word: band for band, words in keys.items() for word in words}
     names = [parse_name(href, source.date_pattern, bands) for href in hrefs]
-    if any(name.band for name in names):
-        names = [name for name in names if name.band]  # The others are previews and such.
     scenes = defaultdict(list)
-    for name in _in_period(names, source.date_pattern, filters):
+    for name in _in_period(_without_extras(names), source.date_pattern, filters):
         scenes[name.scene].append(name)
     firsts = {files[0].href: files for files in scenes.values()}
     headers = usable_headers(list(firsts), access, source.crs, notes)
@@ -61,9 +77,15 @@ def list_series_files(
         _listing(firsts[href], header, _assets(firsts[href], header, bands, versions, notes))
         for href, header in headers.items()
     ]
-    if source.sensor == OPTICAL:
+    if SCENE_CLASSES in keys:
         listings = list(map(_with_baseline, listings))
     return listings, any(header.sidecars for header in headers.values())
+
+
+def _without_extras(names: list[Name]) -> list[Name]:
+    """Leave out the previews and other layers that come with files named after their bands."""
+    times = {name.time for name in names if name.band}
+    return [n for n in names if n.band or not times or (n.time and n.time not in times)]
 
 
 def _in_period(names: list[Name], pattern: str | None, filters: Filters) -> list[Name]:
@@ -104,7 +126,7 @@ def _listing(files: list[Name], header: Header, assets: dict[str, Asset]) -> Lis
         crs=header.crs,
         platform=name.platform,
         orbit=name.track,
-        orbit_state=header.tags.get("ORBIT_PASS_DIRECTION", "").casefold(),
+        orbit_state=header.tags.get("ORBIT_PASS_DIRECTION", name.orbit_state).casefold(),
         tile=name.burst,
         strip=name.burst,
         processed=name.processed,

@@ -26,6 +26,8 @@ from cubemap.runtime.storage import Folder
 from cubemap.sensors import IMAGE, OPTICAL, RADAR, Sensor
 from cubemap.urls import unsigned
 
+_SENSOR_OF_KEY = {"speckle": RADAR, "cloud_margin_m": OPTICAL, "subtract_offset": OPTICAL}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Inventory:
@@ -68,18 +70,18 @@ def find_scenes(
     memory
         Where verdicts on Sentinel-2's offset are kept, if anywhere.
     to_read
-        False only lists the scenes: no offset is decided, and no keys are needed.
+        False only lists the scenes, and decides no offset.
     """
     notes = Notes(name, source.skip_bad_scenes)
     filters = Filters(notes, region, period, source.max_cloud_percent, source.orbit_state)
     listed = _from_files(source, filters) if source.files else _from_catalog(source, filters)
     sensor, access = listed.sensor, listed.access
+    _warn_of_idle_keys(source, sensor, notes)
     names = banding.spelt(sensor, source.bands, notes)
     bands = banding.choose_bands(sensor, names, _some(listed.listings, filters), notes)
     needed = banding.needed(sensor, bands)
     listings = _usable(listed.listings, sensor, needed, notes)
-    if to_read:
-        require_keys(listed.provider, access, listings)
+    require_keys(listed.provider, access, listings)
     if to_read and sensor == OPTICAL:
 
         def twins() -> dict[str, Listing]:
@@ -148,6 +150,13 @@ def _from_image_items(items: list[Item], provider: Provider, notes: Notes) -> _L
     names, access = without_tokens(labels, access_for(host))
     listings, _ = list_images(dict.fromkeys(names.values()), access, None, notes)
     return _Listed(IMAGE, listings, host, access)
+
+
+def _warn_of_idle_keys(source: Source, sensor: Sensor, notes: Notes) -> None:
+    given = source.model_dump(exclude_defaults=True)
+    for key, meant_for in _SENSOR_OF_KEY.items():
+        if key in given and sensor != meant_for:
+            notes.warn(f"{key} is for {meant_for}, and does nothing for {sensor}.")
 
 
 def _some(listings: list[Listing], filters: Filters) -> list[Listing]:

@@ -10,6 +10,7 @@ import numpy as np
 import pyproj
 import shapely
 from rasterio.windows import Window
+from shapely.affinity import affine_transform
 from shapely.geometry.base import BaseGeometry
 
 from cubemap.catalog.access import Access, ReadError
@@ -89,8 +90,8 @@ def _header(dataset: Any, href: str, fallback_crs: str | None) -> Header:
     if not dataset.crs and not fallback_crs:
         raise CubemapError(f"{href} states no CRS. Add crs: to its source, as in crs: EPSG:32633.")
     crs = _short_name(dataset.crs.to_wkt() if dataset.crs else fallback_crs)
-    corners = [(0, 0), (dataset.width, 0), (dataset.width, dataset.height), (0, dataset.height)]
-    footprint = to_lonlat(shapely.Polygon([dataset.transform * xy for xy in corners]), crs)
+    pixels = shapely.box(0, 0, dataset.width, dataset.height)
+    footprint = to_lonlat(affine_transform(pixels, dataset.transform.to_shapely()), crs)
     if not (footprint.area > 0 and max(map(abs, footprint.bounds[1::2])) <= 90):
         raise CubemapError(f"{href} lies off the Earth in its CRS, {crs[:60]}. Correct the CRS.")
     colours = [colour.name for colour in dataset.colorinterp]

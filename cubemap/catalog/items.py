@@ -25,6 +25,7 @@ from cubemap.urls import is_http, scrubbed, unsigned
 FIRST_BASELINE_WITH_OFFSET = 4.0
 COLLECTION_ONE = "sentinel-2-c1-l2a"
 _PICTURES = re.compile("visual|tci|preview|thumbnail|overview|browse", re.IGNORECASE)
+_EARTH_SEARCH_KEYS = ("earthsearch:", "s2:sequence")
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, ShapelyError)
 
 Json = dict[str, Any]
@@ -101,7 +102,7 @@ def to_listing(
             strip=_part(r"_S(\d{8}T\d{6})", item.text("s2:datastrip_id", "eopf:datastrip_id")),
             product=product,
             baseline=baseline,
-            processed=item.text("s2:generation_time", "processing:datetime"),
+            processed=item.text("s2:generation_time", "processing:datetime", "created"),
             offset=_offset(item, baseline, found, provider) if sensor == OPTICAL else Offset.NONE,
             polarisations=tuple(name.casefold() for name in item.get("sar:polarizations") or ()),
         )
@@ -119,8 +120,13 @@ def is_picture(key: str) -> bool:
 
 
 def _footprint(json: Json) -> BaseGeometry:
-    if json.get("geometry"):
-        return split_at_date_line(shapely.force_2d(shapely.geometry.shape(json["geometry"])))
+    geometry = json.get("geometry") or {}
+    # Planetary Computer leaves empty polygons in some footprints that meet the date line.
+    if parts := [
+        part for part in geometry.get("coordinates", ()) if isinstance(part, list) and part
+    ]:
+        outline = shapely.geometry.shape(geometry | {"coordinates": parts})
+        return split_at_date_line(shapely.force_2d(outline))
     box = json["bbox"]
     return box_in_lonlat((*box[:2], *box[len(box) // 2 :][:2]))
 
@@ -178,7 +184,9 @@ def _baseline(item: Item, names: str) -> float:
     stated = item.text("s2:processing_baseline") or _part(
         r"^(0\d\.\d\d)$", item.text("processing:version")
     )
-    return float(stated.lstrip("N")) if stated else baseline_in(names)
+    if re.fullmatch(r"N?\d{4}", stated):
+        return int(stated[-4:]) / 100
+    return float(stated.removeprefix("N")) if stated else baseline_in(names)
 
 
 def _offset(
@@ -195,7 +203,7 @@ def _offset(
         if stated is None:
             return Offset.UNSTATED
         return Offset.LIKELY if stated < 0 else Offset.UNLIKELY
-    from_earth_search = any(key.startswith("earthsearch:") for key in item.json["properties"])
+    from_earth_search = any(key.startswith(_EARTH_SEARCH_KEYS) for key in item.json["properties"])
     if all(href.endswith(".jp2") for href in hrefs) or is_original(hrefs[0], provider):
         return Offset.PRESENT
     if from_earth_search:

@@ -10,6 +10,9 @@ _OPERA = re.compile(
     r"_(?P<processed>\d{8}T\d{6})Z_S(?P<platform>1[A-Z])_\d+_v[\d.]*\d"
 )
 USUAL_DATES = ("%Y%m%dT%H%M%S", "%Y-%m-%dT%H%M%S", "%Y-%m-%dT%H:%M:%S", "%Y%m%d", "%Y-%m-%d")
+_DIRECTIONS = dict.fromkeys(("asc", "ascending"), "ascending") | dict.fromkeys(
+    ("des", "desc", "dsc", "descending"), "descending"
+)
 _DIGITS = {"Y": 4, "j": 3}
 
 
@@ -23,6 +26,7 @@ class Name:
     band: str = ""
     platform: str = ""
     track: int | None = None
+    orbit_state: str = ""
     burst: str = ""
     processed: str = ""
 
@@ -36,7 +40,8 @@ def parse_name(href: str, date_pattern: str | None, bands: dict[str, str]) -> Na
     folder, _, file = href.rpartition("/")
     words = re.split(r"([\W_])", file)
     at = max((i for i, word in enumerate(words) if word.casefold() in bands), default=None)
-    band = "" if at is None else bands[words[at].casefold()]
+    word = (basename(folder) if at is None else words[at]).casefold()
+    band = bands.get(word, "")
     if opera := _OPERA.search(file):
         return Name(
             href=href,
@@ -48,14 +53,15 @@ def parse_name(href: str, date_pattern: str | None, bands: dict[str, str]) -> Na
             burst=opera["burst"],
             processed=opera["processed"],
         )
-    scene = href
+    # ESA puts a band's resolution in the names of its folder and its file.
+    folders = [p for p in folder.split("/") if p.casefold() != word and not re.match(r"R\d0m$", p)]
     if at is not None:
-        # ESA ends both a folder's and a file's name with the band's resolution.
-        parts = [p for p in folder.split("/") if not re.fullmatch(r"R\d0m", p)]
-        parts = [p for p in parts if p.casefold() != words[at].casefold()]
-        after = re.sub(r"^_\d0m", "", "".join(words[at + 1 :]))
-        scene = "/".join([*parts, "".join(words[:at]) + "*" + after])
-    return Name(href=href, scene=scene, time=date_in(href, date_pattern), band=band)
+        file = "".join(words[:at]) + "*" + re.sub(r"^_\d0m", "", "".join(words[at + 1 :]))
+    scene = "/".join([*folders, file]) if band else href
+    near = re.split(r"[\W_]", "/".join(href.split("/")[-3:]).casefold())
+    state = next((_DIRECTIONS[word] for word in reversed(near) if word in _DIRECTIONS), "")
+    time = date_in(href, date_pattern)
+    return Name(href=href, scene=scene, time=time, band=band, orbit_state=state)
 
 
 def date_in(href: str, pattern: str | None) -> datetime | None:

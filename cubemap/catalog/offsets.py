@@ -180,19 +180,24 @@ def _verdicts(
             pool.shutdown(cancel_futures=True)
             if memory:
                 memory.write_json(file, known)
-    return _with_verdicts(dict(zip(keys, listings, strict=True)), known, unread, notes)
+    return _with_verdicts(list(zip(keys, listings, strict=True)), known, unread, notes)
 
 
 def _with_verdicts(
-    listings: dict[str, Listing], known: dict[str, Verdict], unread: dict[str, str], notes: Notes
+    listings: list[tuple[str, Listing]],
+    known: dict[str, Verdict],
+    unread: dict[str, str],
+    notes: Notes,
 ) -> Cases:
-    cases = []
-    for key, listing in listings.items():
+    cases: Cases = []
+    for key, listing in listings:
         if key in unread and listing.offset == Offset.DOUBTFUL:
             notes.skip([listing.id], unread[key])
         else:
             cases.append((listing, known.get(key, "undecided")))
-    if unchecked := [listings[key].id for key in unread if listings[key].offset != Offset.DOUBTFUL]:
+    if unchecked := [
+        one.id for key, one in listings if key in unread and one.offset != Offset.DOUBTFUL
+    ]:
         notes.warn(f"the offset of {some(unchecked)} could not be checked: a file is unreadable.")
     return cases
 

@@ -39,13 +39,9 @@ def group_passes(listings: Sequence[Listing], is_radar: bool) -> list[Group]:
 
 def without_duplicates(group: Group) -> Group:
     """Drop each scene that a better processing of the same acquisition covers."""
-    kept: Group = []
-    for listing in group:
-        better = [other.footprint for other in kept if _is_same_acquisition(other, listing)]
-        covered = (shapely.union_all(better) & listing.footprint).area if better else 0
-        if not better or covered < SAME_COVER * listing.footprint.area:
-            kept.append(listing)
-    return kept
+    is_versioned = any(listing.strip or listing.baseline for listing in group)
+    rivals = _grouped(group, lambda listing: listing.tile if is_versioned else listing.id)
+    return [listing for each in rivals for listing in _unsurpassed(each)]
 
 
 def to_passes(groups: Sequence[Group], bands: tuple[str, ...]) -> tuple[Pass, ...]:
@@ -88,11 +84,19 @@ def _best_first(group: Group) -> Group:
     return sorted(by_name, key=lambda one: (one.baseline, one.processed), reverse=True)
 
 
+def _unsurpassed(group: Group) -> Group:
+    kept: Group = []
+    for listing in group:
+        better = [other.footprint for other in kept if _is_same_acquisition(other, listing)]
+        covered = (shapely.union_all(better) & listing.footprint).area if better else 0
+        if not better or covered < SAME_COVER * listing.footprint.area:
+            kept.append(listing)
+    return kept
+
+
 def _is_same_acquisition(better: Listing, other: Listing) -> bool:
     if better.id == other.id and better.assets == other.assets:
         return True
-    if better.tile != other.tile:
-        return False
     if better.strip and other.strip:
         return better.strip == other.strip
     # Without a datastrip, only the baseline tells a reprocessing from a tile's other half.
@@ -147,7 +151,7 @@ def _clock_names(seconds_of_day: set[int]) -> dict[int, str]:
     if len(clusters) > 1 and clusters[0][0] + _DAY_S - clusters[-1][-1] <= LONGEST_GAP_IN_A_TRACK_S:
         after_midnight = clusters.pop(0)
         clusters[-1] += [second + _DAY_S for second in after_midnight]
-    names = {}
+    names: dict[int, str] = {}
     for cluster in clusters:
         hours, minutes = divmod(round((cluster[0] + cluster[-1]) / 120), 60)
         names |= {second % _DAY_S: f"{hours % 24:02}:{minutes:02}" for second in cluster}

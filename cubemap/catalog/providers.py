@@ -44,9 +44,9 @@ class Provider(Section):
     headers: dict[str, Variable] = Field(default_factory=dict)
     page_size: PositiveInt = 100
     requests_per_second: PositiveFloat | None = None
-    timeout_s: PositiveFloat = 60
-    attempts: int = Field(8, ge=1, le=20)
-    first_wait_s: PositiveFloat = 0.25
+    timeout_s: PositiveFloat = Retries().timeout_s
+    attempts: int = Field(default=Retries().attempts, ge=1, le=20)
+    first_wait_s: PositiveFloat = Retries().first_wait_s
     connections: PositiveInt | None = None
     collections: dict[str, Sensor] = Field(default_factory=dict)
     assets: dict[str, str] = Field(default_factory=dict)

@@ -21,7 +21,7 @@ class Failure(Exception):
 class Retries:
     """Waits double, with jitter so that workers do not all come back at once."""
 
-    attempts: int = 8
+    attempts: int = 7
     first_wait_s: float = 0.25
     timeout_s: float = 60
 

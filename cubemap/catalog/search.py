@@ -45,7 +45,9 @@ def search_catalog(source: Source, provider: Provider, filters: Filters) -> Foun
         items = [item for item in api.items(collection, filters) if item.collection == collection]
         if not items:
             raise filters.no_scenes(api.why_empty(collection, filters))
-        return Found(sensor, filters.items(items), partial(api.items, COLLECTION_ONE, filters))
+        return Found(
+            sensor, filters.items(items), partial(api.items_if_offered, COLLECTION_ONE, filters)
+        )
     everything = list(walk(root, url, web, provider.connections))
     collection, items = _of_collection(everything, collection, filters)
     return Found(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 from cubemap.catalog.items import Item, Json, resolved
 from cubemap.catalog.web import THREADS, Web, parse_json
@@ -40,7 +41,7 @@ def walk(root: Json, origin: str, web: Web, connections: int | None) -> Iterator
     level, seen = [(root, origin, "")], {origin}
     with ThreadPoolExecutor(connections or THREADS) as pool:
         while level:
-            due = {}
+            due: dict[str, str] = {}
             for document, location, collection in level:
                 if document.get("type") == "Collection":
                     collection = str(document.get("id", ""))
@@ -59,5 +60,5 @@ def _features(document: Json) -> list[Json]:
 def _below(document: Json, location: str) -> list[str]:
     # The next link of a saved search leads back to the service, which the user did not ask for.
     pages = links(document, location, "next") if document.get("features") else []
-    pages = [page for page in pages if is_http(location) or not is_url(page)]
+    pages = [page for page in pages if urlsplit(page).netloc == urlsplit(location).netloc]
     return [*links(document, location, "child", "item", "items"), *pages]

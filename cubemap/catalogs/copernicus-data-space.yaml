@@ -1,5 +1,6 @@
 # The Copernicus Data Space Ecosystem, with the quotas of a free account.
 url: https://stac.dataspace.copernicus.eu/v1
+attempts: 9
 requests_per_second: 4
 connections: 4
 known_by: ["s3://eodata/"]

@@ -1,5 +1,6 @@
 # Element 84's Earth Search. Its https files are public.
 url: https://earth-search.aws.element84.com/v1
+attempts: 9
 assets:
   B01: coastal
   B02: blue

@@ -82,14 +82,16 @@ Files = Annotated[
 class Source(Section):
     """A collection of a catalog, or plain files."""
 
-    catalog: Annotated[str, AfterValidator(_catalog), _Unsigned] | None = Field(None, repr=False)
+    catalog: Annotated[str, AfterValidator(_catalog), _Unsigned] | None = Field(
+        default=None, repr=False
+    )
     collection: str | None = None
-    files: Files | None = Field(None, repr=False)
+    files: Files | None = Field(default=None, repr=False)
     date_pattern: str | None = None
     crs: str | None = None
     sensor: Sensor | None = None
     bands: Names | None = None
-    max_cloud_percent: float | None = Field(None, ge=0, le=100)
+    max_cloud_percent: float | None = Field(default=None, ge=0, le=100)
     orbit_state: Literal["ascending", "descending"] | None = None
     subtract_offset: bool | None = None
     smooth: Smooth = Smooth()
