@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -53,8 +54,7 @@ class Segmentation:
         return self.settings.model_dump() | found | ({"dates": self.dates} if self.dates else {})
 
     def to_json(self) -> dict[str, Any]:
-        centre, weights = self.projection.centre.tolist(), self.projection.weights.tolist()
-        return self.describe() | {"centre": centre, "weights": weights}
+        return self.describe() | {key: each.tolist() for key, each in vars(self.projection).items()}
 
     def to_bytes(self) -> bytes:
         return json.dumps(self.to_json()).encode()
@@ -62,7 +62,8 @@ class Segmentation:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Segmentation:
         settings = SegmentSettings(**{key: stored[key] for key in SegmentSettings.model_fields})
-        projection = Projection(*(np.array(stored[key], "f4") for key in ("centre", "weights")))
+        centre, weights = (np.array(stored[key], np.float32) for key in ("centre", "weights"))
+        projection = Projection(centre, np.array(stored["follows"], bool), weights)
         return cls(settings, projection, stored["scale_from"], stored.get("dates", []))
 
 
@@ -76,13 +77,15 @@ def learn_segmentation(
             "The region has too few mapped pixels side by side to find parcels in. "
             "Remove parcels from the job, or supply them with parcels: {path: ...}."
         )
+    bands = [(feature.source, feature.band) for feature in card.features]
+    follows = np.array([False, *(before == after for before, after in pairwise(bands))])
     dates = important_dates(card) if settings.layers == "dates" else {}
     if dates:
         dated = {name for name, source in card.sources.items() if source.timeline}
         chosen = [i for i, f in enumerate(card.features) if f.step in dates and f.source in dated]
-        projection = fit_features(pairs, chosen)
+        projection = fit_features(pairs, follows, chosen)
     else:
-        projection = fit_components(pairs, samples.values if samples else None)
+        projection = fit_components(pairs, follows, samples.values if samples else None)
     scale_from = "job" if settings.scale else "data"
     if settings.scale is None:
         scale = choose_scale(_segmenter(settings), list(map(projection, windows)), valid)

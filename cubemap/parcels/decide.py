@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cubemap.cube.layers import Layer
-from cubemap.grid import NO_CLASS
 from cubemap.models.forest.trees import Forest
 from cubemap.runtime.storage import Folder
 from cubemap.segment.means import Sums
 from cubemap.segment.outlines import Group, Shapes, read_arrays, read_shapes, write_arrays
 from cubemap.segment.runs import pixels_in
 from cubemap.segment.vote import count_votes, elect
+from cubemap.sensors import NO_CLASS
 from cubemap.window import Window
 
 READ_PX = 2048

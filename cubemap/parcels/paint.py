@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from cubemap.cube.layers import Layer
-from cubemap.grid import NO_CLASS
 from cubemap.parcels.decide import read_verdicts
 from cubemap.runtime.storage import Folder
 from cubemap.segment.outlines import Group, read_shapes
 from cubemap.segment.runs import PARCEL, clip, labels_in
+from cubemap.sensors import NO_CLASS
 from cubemap.window import Window
 
 

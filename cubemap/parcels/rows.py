@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from cubemap.grid import NO_CLASS
 from cubemap.parcels.decide import VERDICT, read_verdicts
 from cubemap.runtime.storage import Folder
 from cubemap.segment.outlines import Outlines
 from cubemap.segment.spill import spilling
 from cubemap.segment.supplied import Placed
 from cubemap.segment.tables import geometry_table, read_table
+from cubemap.sensors import NO_CLASS
 
 FIXED_NAMES = ("class", "area_ha", "confidence", "bbox", "geometry")
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 from cubemap.classify.maps import ClassMap
 from cubemap.cube.layers import Versions, open_layer
 from cubemap.cube.stack import Stack
-from cubemap.grid import NO_CLASS, Grid
+from cubemap.grid import Grid
 from cubemap.job.parcels import ParcelSettings, SegmentSettings
 from cubemap.models.bundle import Model
 from cubemap.models.parcel_card import (
@@ -39,6 +39,7 @@ from cubemap.runtime.storage import Folder
 from cubemap.segment.means import sum_series
 from cubemap.segment.outlines import Outlines
 from cubemap.segment.supplied import Supplied, place_parcels
+from cubemap.sensors import NO_CLASS
 
 
 @dataclass(frozen=True, kw_only=True)

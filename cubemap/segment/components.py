@@ -1,13 +1,13 @@
 """The few layers that are segmented in place of the whole series, in units of their own noise.
 
-Noise is what tells near pixels of one field apart. Components are ranked by their spread over
-their noise (the minimum noise fraction of Green and others, 1988), so that units do not matter.
+Noise is what tells near pixels of one field apart. In its units, a scale means much the same for
+radar, for optical series and for photographs.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,30 +17,35 @@ from numpy.typing import NDArray
 from cubemap.cube.encoding import as_float
 from cubemap.sensors import MISSING
 
-MOST_COMPONENTS = 8
-CANDIDATES = 24
-"""Smoothing leaves the later principal components little but rounding, so they are left out."""
+COMPONENTS = 6
+"""Later ones hold mostly what clouds did to one year's series, and mislead in another year."""
 LAG = 2
 """The distance between the pixels of a pair. Adjacent ones share noise through resampling."""
 PAIRS = 20_000
 WITHIN_FIELDS = 0.7
 """The share of pairs, the most alike, that are taken to lie in one field."""
-LEAST_SIGNAL = 0.15
 NOISE_FLOOR = 1e-4
+STRETCH = 512
 
 Values = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
 class Projection:
-    """layers = `weights` (layer, feature) @ (features - `centre`). A missing value adds nothing."""
+    """layers = `weights` (layer, feature) @ (features - `centre`).
+
+    `follows` tells which features are the next date of the band before them. In a gap, a pixel
+    stays as far from the centre as it is on either side, so that a cloud draws no outline.
+    """
 
     centre: Values
+    follows: NDArray[np.bool_]
     weights: Values
 
     def __call__(self, stored: NDArray[Any]) -> Values:
         """(y, x, layer) from stored (feature, y, x). The window does not change a pixel."""
-        layers = _project(stored.reshape(len(stored), -1), self.centre, self.weights)
+        pixels = np.ascontiguousarray(stored.reshape(len(stored), -1))
+        layers = _project(pixels, self.centre, self.follows, self.weights)
         return layers.reshape(*stored.shape[1:], -1)
 
 
@@ -57,40 +62,40 @@ def near_pairs(windows: Sequence[NDArray[Any]], valid: Sequence[NDArray[np.bool_
     return as_float(np.concatenate(found, axis=1))
 
 
-def fit_components(pairs: Values, labelled: Values | None = None) -> Projection:
-    """The leading components. (n, feature) `labelled` pixels bring in covers that `pairs` miss."""
-    centre, spread = _centre_and_spread(pairs[0])
-    signal = _covariance((pairs[0] - centre) / spread)
+def fit_components(
+    pairs: Values, follows: NDArray[np.bool_], labelled: Values | None = None
+) -> Projection:
+    """The leading principal components. (n, feature) `labelled` pixels add the rare covers."""
+    standard = _standardiser(pairs[0], follows)
+    first, second = (standard(each.T).astype(np.float64) for each in pairs)
+    signal = _covariance(first)
     if labelled is not None:
-        signal = (signal + _covariance((labelled - centre) / spread)) / 2
+        signal = (signal + _covariance(standard(labelled.T).astype(np.float64))) / 2
     variances, axes = np.linalg.eigh(signal)
-    axes = axes[:, -CANDIDATES:] / np.sqrt(variances[-CANDIDATES:].clip(0) + NOISE_FLOOR)
-    noise = _noise(np.nan_to_num((pairs[0] - pairs[1]) / spread) @ axes)
-    shares, turns = np.linalg.eigh(noise)
-    # A component of noise alone has about the share of the noisiest one.
-    is_signal = shares < (1 - LEAST_SIGNAL) * min(shares[-1], 1) if len(shares) > 3 else shares > 0
-    count = np.clip(is_signal.sum(), 3, MOST_COMPONENTS)
-    weights = (axes @ turns / np.sqrt(shares)).T[:count] / spread
-    return Projection(centre.astype(np.float32), np.ascontiguousarray(weights, np.float32))
+    axes = axes[:, -COMPONENTS:] / np.sqrt(variances[-COMPONENTS:].clip(0) + NOISE_FLOOR)
+    noises, turns = np.linalg.eigh(_noise((first - second) @ axes))
+    mix = (axes @ turns / np.sqrt(noises)).T
+    return replace(standard, weights=(mix @ standard.weights).astype(np.float32, order="C"))
 
 
-def fit_features(pairs: Values, chosen: Sequence[int]) -> Projection:
+def fit_features(pairs: Values, follows: NDArray[np.bool_], chosen: list[int]) -> Projection:
     """The `chosen` features as they are, each in units of its noise."""
-    centre, spread = _centre_and_spread(pairs[0])
-    noise = _noise(np.nan_to_num((pairs[0] - pairs[1]) / spread)[:, chosen])
-    weights = np.diag(1 / spread)[list(chosen)] / np.sqrt(noise.diagonal())[:, None]
-    return Projection(centre.astype(np.float32), weights.astype(np.float32))
+    standard = _standardiser(pairs[0], follows)
+    noise = _noise((standard(pairs[0].T) - standard(pairs[1].T))[:, chosen].astype(np.float64))
+    weights = standard.weights[chosen] / np.sqrt(noise.diagonal())[:, None]
+    return replace(standard, weights=weights.astype(np.float32))
 
 
-def _centre_and_spread(values: Values) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def _standardiser(values: Values, follows: NDArray[np.bool_]) -> Projection:
+    """Each feature of (n, feature) as a layer of mean 0 and variance 1, or as 0 if it is flat."""
     known = np.ma.masked_invalid(values.astype(np.float64))
-    spread = known.std(axis=0).filled(0)
-    return known.mean(axis=0).filled(0), np.where(spread > 0, spread, np.inf)
+    centre, spread = known.mean(axis=0).filled(0), known.std(axis=0).filled(0)
+    weights = np.diag(1 / np.where(spread > 0, spread, np.inf))
+    return Projection(centre.astype(np.float32), follows, weights.astype(np.float32))
 
 
 def _covariance(centred: NDArray[np.float64]) -> NDArray[np.float64]:
-    filled = np.nan_to_num(centred)
-    return filled.T @ filled / max(len(filled), 1)
+    return centred.T @ centred / len(centred)
 
 
 def _noise(differences: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -108,24 +113,54 @@ def _noise(differences: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 @njit(cache=True, nogil=True)
-def _project(stored: NDArray[Any], centre: Values, weights: Values) -> Values:
+def _project(
+    stored: NDArray[Any], centre: Values, follows: NDArray[np.bool_], weights: Values
+) -> Values:
     """Unlike a BLAS product, this adds in one order whatever the number of pixels."""
-    n_layers, stretch = len(weights), 512
-    layers = np.empty((stored.shape[1], n_layers), np.float32)
-    sums, centred = np.empty((n_layers, stretch), np.float32), np.empty(stretch, np.float32)
-    for first in range(0, stored.shape[1], stretch):
-        sums[:] = 0
-        n = min(stretch, stored.shape[1] - first)
-        for feature in range(len(stored)):
-            values, middle = stored[feature, first : first + n], centre[feature]
+    n_features, n_pixels = stored.shape
+    layers = np.empty((n_pixels, len(weights)), np.float32)
+    centred, total = np.zeros((n_features, STRETCH), np.float32), np.empty(STRETCH, np.float32)
+    for first in range(0, n_pixels, STRETCH):
+        n, gaps = min(STRETCH, n_pixels - first), 0
+        for feature in range(n_features):
+            values, middle, row = (
+                stored[feature, first : first + n],
+                centre[feature],
+                centred[feature],
+            )
             for i in range(n):
-                known = (values[i] == values[i]) & (values[i] != MISSING)
-                centred[i] = np.float32(values[i]) - middle if known else np.float32(0)
-            for k in range(n_layers):
-                weight, total = weights[k, feature], sums[k]
-                for i in range(n):
-                    total[i] += weight * centred[i]
-        for i in range(n):
-            for k in range(n_layers):
-                layers[first + i, k] = sums[k, i]
+                missing = (values[i] != values[i]) | (values[i] == MISSING)
+                row[i] = np.float32(np.nan) if missing else np.float32(values[i]) - middle
+                gaps += missing
+        if gaps:
+            _bridge(centred, follows)
+        for k in range(len(weights)):
+            total[:] = 0
+            for feature in range(n_features):
+                weight, row = weights[k, feature], centred[feature]
+                if weight != 0:
+                    for i in range(n):
+                        total[i] += weight * row[i]
+            for i in range(n):
+                layers[first + i, k] = total[i]
     return layers
+
+
+@njit(cache=True, nogil=True)
+def _bridge(centred: Values, follows: NDArray[np.bool_]) -> None:
+    """Replace each NaN of (feature, pixel) by the mean of the band's nearest values around it."""
+    before, after = centred.copy(), centred[0].copy()
+    for feature in range(1, len(centred)):
+        if follows[feature]:
+            row, last = before[feature], before[feature - 1]
+            for i in range(len(row)):
+                row[i] = row[i] if row[i] == row[i] else last[i]
+    for feature in range(len(centred) - 1, -1, -1):
+        if feature + 1 == len(centred) or not follows[feature + 1]:
+            after[:] = np.nan
+        row, last = centred[feature], before[feature]
+        for i in range(len(row)):
+            after[i] = row[i] if row[i] == row[i] else after[i]
+            early = last[i] if last[i] == last[i] else after[i]
+            late = after[i] if after[i] == after[i] else early
+            row[i] = (early + late) * np.float32(0.5) if early == early else np.float32(0)

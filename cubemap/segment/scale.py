@@ -1,20 +1,23 @@
 """Choose the scale from the data.
 
 As the scale grows, the number of segments first falls steeply, while pixels that differ by noise
-alone merge. It levels off when the fields are whole, and falls again when fields merge.
+alone merge. It levels off when the fields are whole, and falls again when fields merge. Where
+land is textured at every size it never levels off, and the variance inside segments sets the limit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cubemap.segment.merge import single_pixels
+from cubemap.segment.merge import MEANS, describe, single_pixels
 from cubemap.segment.segmenter import Segmenter
 
-SCALES = np.round(2 ** np.arange(1.5, 4.3, 0.25), 1)
+SCALES = np.round(2 ** np.arange(1, 4.3, 0.25), 1)
 LEVEL = 1.5
 """The count has levelled off where it falls more slowly than the scale to this power."""
+MOST_VARIANCE = 1.5
+"""Inside segments, as a multiple of the noise's."""
 
 
 def choose_scale(
@@ -22,21 +25,22 @@ def choose_scale(
     windows: Sequence[NDArray[np.float32]],
     valid: Sequence[NDArray[np.bool_]],
 ) -> float:
-    """The first scale at which the count of segments in the (y, x, layer) `windows` levels off."""
-    counts = np.sum(
-        [_counts(segmenter, *each) for each in zip(windows, valid, strict=True)], axis=0
-    )
-    slopes = -np.diff(np.log(counts)) / np.diff(np.log(SCALES))
-    steepest = slopes.argmax()
-    level = slopes[steepest:] <= max(LEVEL, slopes[steepest:].min())
-    return float(SCALES[steepest + level.argmax()])
+    """The scale for `windows` of (y, x, layer), whose noise has a variance of 1."""
+    ladders = [list(_ladder(segmenter, *each)) for each in zip(windows, valid, strict=True)]
+    counts, squares = np.sum(ladders, axis=0).T
+    freedom = sum(map(np.count_nonzero, valid)) - counts
+    last = max(np.count_nonzero(squares <= MOST_VARIANCE * freedom) - 1, 1)
+    slopes = (-np.diff(np.log(counts)) / np.diff(np.log(SCALES)))[:last]
+    level = (step for step in range(slopes.argmax(), last) if slopes[step] <= LEVEL)
+    return float(SCALES[next(level, last)])
 
 
-def _counts(
+def _ladder(
     segmenter: Segmenter, layers: NDArray[np.float32], valid: NDArray[np.bool_]
-) -> list[int]:
-    labels, counts = single_pixels(valid), []
+) -> Iterator[tuple[int, float]]:
+    """At each scale, the number of segments and a layer's squared deviations inside them."""
+    labels, n_layers = single_pixels(valid), layers.shape[-1]
     for scale in SCALES:
         labels = segmenter.merge(layers, labels, scale=float(scale))
-        counts.append(int(labels.max()) + 1)
-    return counts
+        regions = describe(layers, labels)
+        yield len(regions), regions[:, MEANS + n_layers :].sum(dtype=np.float64) / n_layers

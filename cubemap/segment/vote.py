@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cubemap.grid import NO_CLASS
+from cubemap.sensors import NO_CLASS
 
 
 def count_votes(
