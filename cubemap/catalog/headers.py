@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyproj
 import shapely
+from obstore.exceptions import BaseError
 from rasterio.windows import Window
 from shapely.affinity import affine_transform
 from shapely.geometry.base import BaseGeometry
@@ -58,20 +59,24 @@ def read_versions(hrefs: Iterable[str], access: Access) -> dict[str, str]:
     def version(href: str) -> str:
         if not is_url(href):
             return local_version(href)
-        if not is_http(href):
-            folder, _, name = href.rpartition("/")
-            return Folder(folder).version(name) or ""
-        # Not HEAD, which a pre-signed address refuses.
-        first_byte = {"Range": "bytes=0-0"}
         try:
-            reply = web.send("GET", access.address(href), headers=first_byte, stream=True)
-        except CubemapError:
+            return _remote_version(href, access, web)
+        except (CubemapError, BaseError):
             return ""  # Reading the file names the fault, and a version that appears redoes it.
-        with reply:
-            stamps = ("ETag", "Last-Modified", "Content-Range")
-            return " ".join(reply.headers.get(stamp, "") for stamp in stamps)
 
     return _for_each(version, list(hrefs), access)
+
+
+def _remote_version(href: str, access: Access, web: Web) -> str:
+    if not is_http(href):
+        folder, _, name = href.rpartition("/")
+        return Folder(folder).version(name) or ""
+    # Not HEAD, which a pre-signed address refuses.
+    with web.send(
+        "GET", access.address(href), headers={"Range": "bytes=0-0"}, stream=True
+    ) as reply:
+        stamps = ("ETag", "Last-Modified", "Content-Range")
+        return " ".join(reply.headers.get(stamp, "") for stamp in stamps)
 
 
 def _for_each(function: Any, hrefs: list[str], access: Access) -> dict[str, Any]:

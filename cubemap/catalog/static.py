@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+from obstore.exceptions import BaseError
+
 from cubemap.catalog.items import Item, Json, resolved
 from cubemap.catalog.web import THREADS, Web, parse_json
 from cubemap.errors import CubemapError
@@ -15,14 +17,7 @@ _TYPES = ("Catalog", "Collection", "FeatureCollection", "Feature")
 
 
 def read_document(location: str, web: Web) -> Json:
-    if is_http(location):
-        document = web.get_json(location)
-    else:
-        folder, _, name = location.rpartition("/")
-        content = Folder(folder).read(name)
-        if content is None:
-            raise CubemapError(f"The catalog needs {location}, which does not exist. Restore it.")
-        document = parse_json(content, location)
+    document = web.get_json(location) if is_http(location) else _stored(location)
     if document.get("type") not in _TYPES and "stac_version" not in document:
         raise CubemapError(
             f"{unsigned(location)} is not STAC. Give a STAC API, catalog, collection or "
@@ -51,6 +46,18 @@ def walk(root: Json, origin: str, web: Web, connections: int | None) -> Iterator
             each = pool.map if any(map(is_url, due)) else map
             documents = each(lambda location: read_document(location, web), due)
             level = list(zip(documents, due, due.values(), strict=True))
+
+
+def _stored(location: str) -> Json:
+    folder, _, name = location.rpartition("/")
+    try:
+        content = Folder(folder).read(name)
+    except (BaseError, OSError) as error:
+        cause = str(error).splitlines()[0]
+        raise CubemapError(f"Cannot read {location}: {cause}. Check your access.") from None
+    if content is None:
+        raise CubemapError(f"The catalog needs {location}, which does not exist. Restore it.")
+    return parse_json(content, location)
 
 
 def _features(document: Json) -> list[Json]:

@@ -218,6 +218,13 @@ def test_files_in_a_users_bucket_use_the_usual_variables(files, tmp_path, monkey
     monkeypatch.setenv("AWS_ENDPOINT_URL", files.url)
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "own-id")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SIGNATURE)
+    monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
     files.reset(access_key="own-id")
-    inventory, href = remote_scene(tmp_path, "s3:/")
-    np.testing.assert_array_equal(inventory.access.read(href, pixels), PIXELS)
+    _, href = remote_scene(tmp_path, "s3:/")
+    for inventory in (find("s3://box/items.json"), find(files=href)):
+        np.testing.assert_array_equal(inventory.access.read(href, pixels), PIXELS)
+    [scene] = scenes(inventory).values()
+    assert str((tmp_path / "box/scene0_vv.tif").stat().st_mtime_ns) in scene.assets["b1"].version
+    files.reset(access_key="another")
+    with pytest.raises(CubemapError, match=r"s3://box/items\.json.*403"):
+        find("s3://box/items.json")

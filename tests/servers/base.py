@@ -44,7 +44,7 @@ class Handler(BaseHTTPRequestHandler):
             "method": self.command,
             "path": path,
             "query": query,
-            "headers": dict(self.headers),
+            "headers": {name.title(): value for name, value in self.headers.items()},
             "body": json.loads(body) if body else None,
             "time": time.time(),
         }
