@@ -1,0 +1,1 @@
+"""How accuracy grows through the season: the incremental classification of `cubemap season`."""
