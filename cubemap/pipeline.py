@@ -14,9 +14,9 @@ from cubemap.models.bundle import Model
 from cubemap.parcels.stage import make_parcels
 from cubemap.products.shelf import SUMMARY
 from cubemap.products.stage import check_output, publish_products
-from cubemap.runtime.cluster import Cluster
 from cubemap.runtime.progress import say
-from cubemap.runtime.runner import Runner
+from cubemap.runtime.runner import Runner, open_runner
+from cubemap.runtime.storage import storage_faults
 from cubemap.stages import STAGES
 from cubemap.stages.cubes import build_cube, prepare_cube, stack_of
 from cubemap.stages.preflight import Inputs, read_inputs
@@ -29,25 +29,28 @@ def run(
     *,
     until: str = "publish",
     overrides: Iterable[str] = (),
+    year: int | str | None = None,
     workers: int | None = None,
 ) -> dict[str, Any]:
     """Run or resume a job, given as a file or a mapping, and return its summary.
 
     `until` names the last stage to run, and each of `overrides` reads `key.path=value`.
+    `year` moves the job to the season that ends in that year, or to the `latest` finished one.
     """
     if until not in STAGES:
         raise CubemapError(f"There is no stage '{until}'. {suggestion(until, STAGES)}")
-    inputs = read_inputs(job if isinstance(job, Job) else load_job(job, overrides))
-    with Cluster(workers) as cluster:
-        runner = Runner(inputs.output, cluster)
+    with storage_faults():
+        inputs = read_inputs(job if isinstance(job, Job) else load_job(job, overrides, year))
+    with open_runner(inputs.output, workers) as runner:
         check_output(runner)
+        runner.warn(*inputs.job.notes)
         summary = describe_inputs(inputs) | {"warnings": runner.warnings}
         for finished in _stages(runner, inputs, summary, until):
             if finished == until:
                 break
-    if finished == "publish":
-        return inputs.output.read_json(SUMMARY)
-    return _stop_early(runner, summary)
+        if finished == "publish":
+            return inputs.output.read_json(SUMMARY)
+        return _stop_early(runner, summary)
 
 
 def _stages(runner: Runner, inputs: Inputs, summary: dict[str, Any], until: str) -> Iterator[str]:

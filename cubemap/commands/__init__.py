@@ -12,3 +12,8 @@ set_option = click.option(
 workers_option = click.option(
     "--workers", type=click.IntRange(min=1), help="Workers to use. The default is one a CPU."
 )
+year_option = click.option(
+    "--year",
+    metavar="YEAR|latest",
+    help="Move the job to the season that ends in this year, or to the last finished one.",
+)

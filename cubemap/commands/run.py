@@ -3,7 +3,7 @@ from contextlib import redirect_stdout
 
 import click
 
-from cubemap.commands import set_option, workers_option
+from cubemap.commands import set_option, workers_option, year_option
 from cubemap.stages import STAGES
 
 
@@ -13,12 +13,15 @@ from cubemap.stages import STAGES
     "--until", type=click.Choice(STAGES), default="publish", help="The last stage to run."
 )
 @set_option
+@year_option
 @workers_option
-def command(job: str, until: str, overrides: tuple[str, ...], workers: int | None) -> None:
+def command(
+    job: str, until: str, overrides: tuple[str, ...], year: str | None, workers: int | None
+) -> None:
     """Run or resume a job."""
     from cubemap.job.load import load_job
 
-    settings = load_job(job, overrides)  # A slip in the file is refused before the slow imports.
+    settings = load_job(job, overrides, year)  # A slip is refused before the slow imports.
     from cubemap.pipeline import run
 
     with redirect_stdout(sys.stderr):  # Ray prints its own notices to standard output.

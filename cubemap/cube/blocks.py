@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -86,20 +86,20 @@ class BlockWriter:
         is_image = self.series.sensor == IMAGE
         groups = [self._measured] if is_image else [(band,) for band in self._measured]
         outside = ~self.series.grid.inside(window)
-        with ThreadPoolExecutor(self.threads) as pool:
-            masks = [pool.submit(self._unusable, scenes, window) for scenes, _ in passes]
-            reads = [
-                pool.submit(self._fill, scenes, bands, window, out)
-                for scenes, out in passes
-                for bands in groups
-            ]
-            try:
-                for read in reads:
-                    read.result()
-                for mask, (_, out) in zip(masks, passes, strict=True):
-                    self._finish(out, outside | mask.result())
-            finally:
-                pool.shutdown(cancel_futures=True)
+        pool = _readers(self.threads)
+        masks = [pool.submit(self._unusable, scenes, window) for scenes, _ in passes]
+        reads = [
+            pool.submit(self._fill, scenes, bands, window, out)
+            for scenes, out in passes
+            for bands in groups
+        ]
+        try:
+            for read in reads:
+                read.result()
+            for mask, (_, out) in zip(masks, passes, strict=True):
+                self._finish(out, outside | mask.result())
+        finally:
+            wait([each for each in (*masks, *reads) if not each.cancel()])
         return block
 
     def _mosaic(self, measure: radiometry.Measure, *, average: bool = True) -> Mosaic:
@@ -141,6 +141,12 @@ class BlockWriter:
                     for name in INDEX_INPUTS[band.name]
                 }
                 out[band.name][:] = encode(compute_index(band.name, inputs), band)
+
+
+@lru_cache(maxsize=1)
+def _readers(threads: int) -> ThreadPoolExecutor:
+    """Kept between tasks, because each new thread opens PROJ's database and its connections."""
+    return ThreadPoolExecutor(threads)
 
 
 def _step(block: dict[str, Stored], step: int) -> dict[str, Stored]:

@@ -11,7 +11,7 @@ from cubemap.cube.planning import SourcePlan
 from cubemap.cube.series import writing
 from cubemap.cube.stored import Stored
 from cubemap.job.fields import is_url
-from cubemap.runtime.engines import Unit, on_dask
+from cubemap.runtime.engines import WORKER_BYTES, Unit, on_dask
 from cubemap.runtime.fingerprints import fingerprint
 from cubemap.runtime.ledger import Ledger
 from cubemap.runtime.runner import Runner
@@ -36,7 +36,8 @@ def build_observed(runner: Runner, plan: SourcePlan) -> tuple[Stored, list[dict[
     with writing(series, ledger, {unit.name: unit.fingerprint for unit in units}):
         done = ledger.done()
         units = [_keeping_stored_slots(unit, ledger, done.get(unit.name)) for unit in units]
-        results = runner.map(step, writer, units, partial(on_dask, at_most=tasks))
+        engine = partial(on_dask, at_most=tasks, memory=_memory(plan, threads))
+        results = runner.map(step, writer, units, engine)
     skips = {name: result["skipped"] for name, result in results.items() if result["skipped"]}
     reasons = {scene: reason for each in skips.values() for scene, reason in each.items()}
     skipped = [
@@ -86,6 +87,12 @@ def _parallelism(runner: Runner, plan: SourcePlan) -> tuple[int | None, int]:
         return None, threads
     tasks = min(cap, runner.cluster.expected_cpus)
     return tasks, min(threads, cap // tasks)
+
+
+def _memory(plan: SourcePlan, threads: int) -> int:
+    """Bytes for a block's stored numbers, twice while they are written, and the open reads."""
+    pixels = max(block.height * block.width for block in plan.blocks)
+    return WORKER_BYTES + pixels * (4 * STEPS_PER_CHUNK * len(plan.series.bands) + 12 * threads)
 
 
 def _versions(plan: SourcePlan, holes: str) -> Versions:

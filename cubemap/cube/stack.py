@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from cubemap.cube.encoding import as_float
+from cubemap.cube.points import read_pixels
 from cubemap.cube.series import Series
 from cubemap.grid import Grid
 from cubemap.window import Window
@@ -54,17 +57,30 @@ class Stack:
 
     def read(self, window: Window) -> NDArray[Any]:
         """Stored numbers as (feature, y, x): int16 if every band is, else float32."""
+        values = np.empty((len(self.features), *window.shape), self._dtype)
+        for part, series, band, steps in self._bands():
+            values[part] = self._unified(series.read(band, window, steps))
+        return values
+
+    def read_pixels(self, rows: ArrayLike, cols: ArrayLike) -> NDArray[Any]:
+        """The same for scattered pixels, as (feature, pixel)."""
+        values = np.empty((len(self.features), np.size(rows)), self._dtype)
+        for part, series, band, steps in self._bands():
+            values[part] = self._unified(read_pixels(series, band, rows, cols)[steps])
+        return values
+
+    @cached_property
+    def _dtype(self) -> np.dtype[Any]:
         bands = (self.series[each.source].band(each.band) for each in self.features)
-        dtype = np.result_type(*{band.dtype for band in bands})
-        values = np.empty((len(self.features), *window.shape), dtype)
+        return np.result_type(*{band.dtype for band in bands})
+
+    def _unified(self, stored: NDArray[Any]) -> NDArray[Any]:
+        return stored if stored.dtype == self._dtype else as_float(stored)
+
+    def _bands(self) -> Iterator[tuple[slice, Series, str, list[int]]]:
+        """Each run of features from one band: where it lies in the stack, and its steps."""
         first = 0
         for (source, band), run in groupby(self.features, lambda each: (each.source, each.band)):
             steps = [feature.step for feature in run]
-            span = range(steps[0], steps[-1] + 1)
-            chosen = slice(span.start, span.stop) if steps == list(span) else steps
-            stored = self.series[source].read(band, window, chosen)
-            values[first : first + len(steps)] = (
-                stored if stored.dtype == dtype else as_float(stored)
-            )
+            yield slice(first, first + len(steps)), self.series[source], band, steps
             first += len(steps)
-        return values

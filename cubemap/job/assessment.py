@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from cubemap.job.fields import VectorFile
+from cubemap.job.fields import VectorFile, Years
 
 Design = Literal["stratified", "random"]
 
@@ -12,6 +12,7 @@ class ReferenceFile(VectorFile):
 
     column: str
     design: Design | None = None
+    years: Years = None
 
 
 class ZoneFile(VectorFile):

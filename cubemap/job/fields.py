@@ -1,11 +1,16 @@
 """What every section of a job file shares: strict keys, and paths that start at the file."""
 
+import posixpath
+import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, model_validator
 
 from cubemap.errors import suggestion
+
+YEAR_IN_PATH = re.compile(r"\{year([+-]\d+)?\}")
 
 
 class Section(BaseModel):
@@ -32,10 +37,21 @@ def locate(location: str, info: ValidationInfo) -> str:
     """An absolute path or a URL. A relative path starts at the job file's folder."""
     if not location.strip():
         raise ValueError("the path is empty. Give a path or a URL.")
+    context = info.context or {}
+    location = YEAR_IN_PATH.sub(lambda found: _year(found, context.get("year")), location)
+    folder = context.get("folder", Path.cwd())
     if is_url(location):
         return location
-    folder = (info.context or {}).get("folder", Path.cwd())
-    return str((folder / Path(location).expanduser()).resolve())
+    if is_url(str(folder)) and not location.startswith(("/", "~")):
+        bucket = urlsplit(folder)
+        return bucket._replace(path=posixpath.normpath(f"{bucket.path}/{location}")).geturl()
+    return str(Path(folder, Path(location).expanduser()).resolve())
+
+
+def _year(found: re.Match[str], year: int | None) -> str:
+    if year is None:
+        raise ValueError(f"{found[0]} has no value, as the job has no period. Add one.")
+    return str(year + int(found[1] or 0))
 
 
 def must_exist(location: str) -> str:
@@ -46,6 +62,8 @@ def must_exist(location: str) -> str:
 
 Location = Annotated[str, AfterValidator(locate)]
 ExistingLocation = Annotated[Location, AfterValidator(must_exist)]
+Years = Literal["all"] | tuple[int, ...] | None
+"""The seasons that a survey holds for. 0 is the one being mapped, and -1 the one before."""
 
 
 class VectorFile(Section):

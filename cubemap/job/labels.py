@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from cubemap.job.fields import Location, VectorFile, must_exist
+from cubemap.job.fields import Location, VectorFile, Years, must_exist
 
 
 class LabelFile(VectorFile):
@@ -12,6 +12,7 @@ class LabelFile(VectorFile):
 
     path: Location
     column: str | None = None
+    years: Years = None
     classes: dict[int, str] = Field(default_factory=dict)
 
     @model_validator(mode="after")

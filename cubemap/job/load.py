@@ -8,37 +8,60 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
 from cubemap.errors import CubemapError
+from cubemap.job.fields import is_url
 from cubemap.job.schema import Job
+from cubemap.job.years import job_of_year
 
 
-def load_job(job: str | Path | Mapping[str, Any], overrides: Iterable[str] = ()) -> Job:
-    """Validate a job file or its content as a mapping. An override reads `key.path=value`."""
-    if isinstance(job, Mapping):
-        origin, folder, content = "The job", Path.cwd(), job
-    else:
-        path = Path(job).expanduser()
-        if not path.is_file():
-            raise CubemapError(f"The job file {path} does not exist. Check the path.")
-        origin, folder, content = str(path), path.absolute().parent, _parse(path, str(path))
+def load_job(
+    job: str | Path | Mapping[str, Any],
+    overrides: Iterable[str] = (),
+    year: int | str | None = None,
+) -> Job:
+    """Validate a job file or its content as a mapping. An override reads `key.path=value`.
+
+    `year`, a number or `latest`, moves the job to the season that ends in that year.
+    """
+    origin, folder, content = _read(job)
     if not isinstance(content, Mapping):
         raise CubemapError(f"{origin} holds no job. A job needs the keys sources and output.")
+    given_output = content.get("output")
     for override in overrides:
         keys, equals, value = override.partition("=")
         if not equals:
             raise CubemapError(f"--set {override} has no value. Write --set key.path=value.")
         content = _replaced(content, keys.strip().split("."), _parse(value, f"--set {override}"))
     try:
-        return Job.model_validate(dict(content), context={"folder": folder})
+        return job_of_year(content, folder, year, own_output=content.get("output") != given_output)
     except ValidationError as error:
         faults = "\n".join(_describe(fault) for fault in error.errors())
         raise CubemapError(f"{origin} is not valid:\n{faults}") from None
 
 
-def _parse(text: Path | str, origin: str) -> Any:
+def _read(job: str | Path | Mapping[str, Any]) -> tuple[str, str | Path, Any]:
+    """What to call the job, the folder that its paths start at, and its content."""
+    if isinstance(job, Mapping):
+        return "The job", Path.cwd(), job
+    folder, _, name = str(job).rpartition("/")
+    if is_url(str(job)):
+        from cubemap.runtime.storage import Folder
+
+        home: str | Path = folder
+        text = Folder.at(folder).read(name)
+    else:
+        path = Path(job).expanduser().absolute()
+        home, text = path.parent, path.read_bytes() if path.is_file() else None
+    if text is None:
+        raise CubemapError(f"The job file {job} does not exist. Check the path.")
+    return str(job), home, _parse(text, str(job))
+
+
+def _parse(text: bytes | str, origin: str) -> Any:
     try:
         return YAML(typ="safe", pure=True).load(text)
     except (YAMLError, ValueError) as error:
-        raise CubemapError(f"{origin} is not valid YAML: {error}") from None
+        hint = "\nPut a path that holds {year} in quotes." if "{year" in str(error) else ""
+        raise CubemapError(f"{origin} is not valid YAML: {error}{hint}") from None
 
 
 def _replaced(section: Any, keys: list[str], value: Any) -> Any:

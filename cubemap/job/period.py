@@ -1,5 +1,6 @@
 """The season of a job."""
 
+from calendar import isleap
 from datetime import date, timedelta
 from typing import Self
 
@@ -22,6 +23,28 @@ class Period(Section):
         return self
 
     @property
+    def year(self) -> int:
+        """A season across New Year goes by the year in which it ends."""
+        return self.end.year
+
+    def in_year(self, year: int) -> Self:
+        """The same days in another year. 29 February becomes a day that stays inside the season."""
+        years = year - self.year
+        start, end = _moved(self.start, years, (3, 1)), _moved(self.end, years, (2, 28))
+        return self.model_copy(update={"start": start, "end": max(start, end)})
+
+    def latest_year(self, today: date) -> int:
+        """The year of the last season that is over."""
+        return today.year - (self.in_year(today.year).end >= today)
+
+    @property
     def steps(self) -> tuple[date, ...]:
         days = range(0, (self.end - self.start).days + 1, self.step_days)
         return tuple(self.start + timedelta(days=day) for day in days)
+
+
+def _moved(day: date, years: int, for_leap_day: tuple[int, int]) -> date:
+    year = day.year + years
+    if (day.month, day.day) == (2, 29) and not isleap(year):
+        return date(year, *for_leap_day)
+    return day.replace(year=year)

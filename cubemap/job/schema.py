@@ -8,6 +8,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveFloat,
+    PrivateAttr,
     TypeAdapter,
     ValidationInfo,
     field_validator,
@@ -15,9 +16,10 @@ from pydantic import (
 )
 
 from cubemap.job.assessment import ReferenceFile, ZoneFile
-from cubemap.job.fields import Location, Section, VectorFile
+from cubemap.job.fields import ExistingLocation, Location, Section, VectorFile
 from cubemap.job.labels import LabelFile
 from cubemap.job.models import ModelSettings, SavedModel
+from cubemap.job.networks import NetworkSettings
 from cubemap.job.parcels import ParcelSettings
 from cubemap.job.period import Period
 from cubemap.job.products import ProductSettings
@@ -59,7 +61,20 @@ class Job(Section):
     zones: ZoneFile | None = None
     products: ProductSettings = ProductSettings()
     resources: Resources = Resources()
+    previous: ExistingLocation | None = None
     output: Location
+    _surveys: tuple["Job", ...] = PrivateAttr(())
+    _notes: tuple[str, ...] = PrivateAttr(())
+
+    @property
+    def surveys(self) -> tuple["Job", ...]:
+        """The other years whose labels the model learns from, each as a job with its imagery."""
+        return self._surveys
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Warnings about what the job file names but this year cannot use."""
+        return self._notes
 
     @field_validator("sources")
     @classmethod
@@ -70,8 +85,16 @@ class Job(Section):
         return sources
 
     @model_validator(mode="after")
-    def _check_labels(self) -> Self:
-        if self.model and not isinstance(self.model, SavedModel) and not self.labels:
+    def _check_labels(self, info: ValidationInfo) -> Self:
+        self._surveys = tuple((info.context or {}).get("surveys", ()))
+        self._notes = tuple((info.context or {}).get("notes", ()))
+        is_trained = self.model and not isinstance(self.model, SavedModel)
+        if self.surveys and isinstance(self.model, NetworkSettings):
+            raise ValueError(
+                "labels.years names other years, and a network learns from one year. Train it "
+                "in that year's job, and apply it here with model: {path: ...}."
+            )
+        if is_trained and not (self.labels or self.surveys):
             raise ValueError(
                 "a model needs labels to learn from. Add labels: {path: ..., column: ...}, "
                 "or apply a saved model with model: {path: ...}."

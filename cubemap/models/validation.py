@@ -23,6 +23,7 @@ def cross_validate(
     n_classes: int,
     trees: int,
     seed: int,
+    threads: int | None = None,
 ) -> NDArray[np.float32]:
     """(class, sample) probabilities from the forest of the other folds, NaN where there is none.
 
@@ -37,6 +38,7 @@ def cross_validate(
             n_classes=n_classes,
             trees=min(trees, MOST_TREES),
             seed=seed,
+            threads=threads,
         )
         held_out[:, test] = forest.probabilities(np.ascontiguousarray(values[test].T))
     return held_out

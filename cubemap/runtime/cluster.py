@@ -5,12 +5,16 @@ from __future__ import annotations
 import logging
 import os
 import secrets
+import socket
 import sys
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
 from unittest.mock import patch
 
 from cubemap.errors import CubemapError
+from cubemap.runtime.storage import STORAGE_ERRORS, storage_fault
 
 # Ray reads its token once a process, so every Ray that this process starts shares one.
 _TOKEN = secrets.token_hex(32)
@@ -70,21 +74,56 @@ class Cluster:
         return 2 * self.cpus if self.cpus >= self._resource("CPU") else self.cpus
 
     @property
+    def largest_memory(self) -> int:
+        """The bytes that the largest node offers to tasks."""
+        return int(max(node["Resources"].get("memory", 0) for node in self._nodes()))
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the job runs on a Ray that it did not start for itself."""
+        return _is_running() or bool(os.environ.get("RAY_ADDRESS"))
+
+    def on_other_nodes(self, check: Callable[[], None]) -> None:
+        """Call `check` on each node that has CPUs, but for this process's own."""
+        if not self.is_shared:
+            return
+        nodes = [node["NodeID"] for node in self._nodes() if node["Resources"].get("CPU")]
+        import ray
+
+        task = ray.remote(_fault_of)
+        pinned = [
+            task.options(num_cpus=0, label_selector={"ray.io/node-id": node}).remote(check)
+            for node in set(nodes) - {ray.get_runtime_context().get_node_id()}
+        ]
+        if not pinned:
+            return
+        # A node that is slow or has just died is left to the same check in each unit of work.
+        answered, silent = ray.wait(pinned, num_returns=len(pinned), timeout=60)
+        for reference in silent:
+            ray.cancel(reference)
+        for reference in answered:
+            with suppress(ray.exceptions.RayError):
+                if fault := ray.get(reference):
+                    raise CubemapError(fault)
+
+    @property
     def expected_cpus(self) -> int:
         """`cpus`, without starting a private Ray just to ask."""
-        if _is_running() or "RAY_ADDRESS" in os.environ:
-            return self.cpus
-        return self.workers or os.cpu_count() or 1
+        return self.cpus if self.is_shared else self.workers or os.cpu_count() or 1
+
+    def _nodes(self) -> list[dict[str, Any]]:
+        self.start()
+        return [node for node in sys.modules["ray"].nodes() if node["Alive"]]
 
     def _resource(self, name: str) -> int:
         self.start()
         return int(sys.modules["ray"].cluster_resources().get(name, 0))
 
-    def _init(self, **options: object) -> None:
+    def _init(self, **options: Any) -> None:
         import ray
 
         self._cleanup.callback(ray.shutdown, wait_for_processes=True)
-        ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)  # type: ignore[arg-type]
+        ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
 
     def _start_private(self) -> None:
         """A Ray that listens on loopback, contacts no one and leaves no file behind."""
@@ -114,6 +153,16 @@ class Cluster:
 
 def _is_running() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def _fault_of(check: Callable[[], None]) -> str | None:
+    try:
+        check()
+    except CubemapError as error:
+        return str(error)
+    except STORAGE_ERRORS as error:
+        return f"On the node {socket.gethostname()}: {storage_fault(error)}"
+    return None
 
 
 def _skip(*_: object, **__: object) -> None:

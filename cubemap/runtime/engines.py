@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import pickle
+import threading
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -14,10 +16,17 @@ from typing import Any
 
 from cubemap.errors import CubemapError
 from cubemap.runtime.cluster import Cluster
+from cubemap.runtime.storage import STORAGE_ERRORS, storage_fault
 
-ATTEMPTS = 2
+RETRY_WAITS = (1, 4)
+"""Seconds before each further try of a unit that met an unforeseen error."""
+CRASH_RETRIES = 2
 BLOCKS_PER_WORKER = 256
-WORKER_DIED = "A worker died each time it tried this work"
+TASK_BYTES = 1 << 30
+"""The memory that a task asks Ray for, unless its stage knows that it needs more."""
+WORKER_BYTES = 400 << 20
+"""Python and the libraries, before any pixel."""
+_FETCHING = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,17 +49,20 @@ Engine = Callable[[Cluster, Work, Sequence[Unit]], Iterator[Outcome]]
 
 
 def attempt(work: Work, unit: Unit) -> Outcome:
-    """Do a unit, once more after an unforeseen error. An error is returned, not raised."""
-    for _ in range(ATTEMPTS):
+    """Do a unit, again after an unforeseen error. An error is returned, not raised."""
+    for wait in (0, *RETRY_WAITS):
+        time.sleep(wait)
         try:
             work(unit)
         except CubemapError as error:
             return Outcome(unit.name, str(error))
+        except STORAGE_ERRORS as error:
+            cause = storage_fault(error)
         except Exception:
-            cause = traceback.format_exc()
+            cause = traceback.format_exc().rstrip()
         else:
             return Outcome(unit.name)
-    return Outcome(unit.name, cause.rstrip())
+    return Outcome(unit.name, cause)
 
 
 def in_process(cluster: Cluster, work: Work, units: Sequence[Unit]) -> Iterator[Outcome]:
@@ -59,7 +71,13 @@ def in_process(cluster: Cluster, work: Work, units: Sequence[Unit]) -> Iterator[
 
 
 def on_dask(
-    cluster: Cluster, work: Work, units: Sequence[Unit], at_most: int | None = None
+    cluster: Cluster,
+    work: Work,
+    units: Sequence[Unit],
+    at_most: int | None = None,
+    *,
+    memory: int = 0,
+    gpu: bool = False,
 ) -> Iterator[Outcome]:
     """One Dask task a unit, scheduled on Ray, with a bounded number in flight."""
     cluster.start()
@@ -67,26 +85,101 @@ def on_dask(
     import ray
     from ray.util.dask import ray_dask_get
 
-    shared = ray.put(work)
-    waiting, flying = iter(units), {}
+    shared, waiting = ray.put(work), iter(units)
+    needs = _needs(cluster, memory, gpu) | {"max_retries": CRASH_RETRIES}
+    flying: dict[Any, str] = {}
     try:
         while True:
             room = at_most or cluster.most_tasks
             for unit in islice(waiting, max(room - len(flying), 0)):
                 task = dask.delayed(_attempt_shared)(_Sealed(shared, unit))
-                [ref] = ray_dask_get(dict(task.dask), [task.key], ray_persist=True)
-                flying[ref] = unit
+                [reference] = ray_dask_get(
+                    dict(task.dask), [task.key], ray_persist=True, ray_remote_args=needs
+                )
+                flying[reference] = unit.name
             if not flying:
                 return
-            [ready], _ = ray.wait(list(flying))
-            name = flying.pop(ready).name
-            try:
-                yield ray.get(ready)
-            except ray.exceptions.RayError as error:
-                yield Outcome(name, f"{WORKER_DIED}: {error}")
+            # The timeout lets a node that has just joined get work.
+            for ready in ray.wait(list(flying), timeout=1)[0]:
+                name = flying.pop(ready)
+                try:
+                    outcome = ray.get(ready)
+                except ray.exceptions.RayError as error:
+                    outcome = Outcome(name, f"A worker died each time it tried this work: {error}")
+                yield outcome
     finally:
-        for ref in flying:
-            ray.cancel(ref, force=True)
+        for reference in flying if ray.is_initialized() else ():
+            ray.cancel(reference, force=True)
+
+
+def on_ray_data(
+    cluster: Cluster,
+    work: Work,
+    units: Sequence[Unit],
+    *,
+    actors: bool = True,
+    gpus: int | None = 0,
+    memory: int = 0,
+) -> Iterator[Outcome]:
+    """Ray Data fans the units out to workers that each hold one copy of `work`.
+
+    Actors suit work that is slow to load. Each has two units under way, and one of `gpus` GPUs;
+    None takes all that the cluster has. Without actors, the workers that are warm do the work.
+    """
+    cluster.start()
+    import ray.data
+
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    gpu_count = cluster.gpus if gpus is None else gpus
+    size = min(gpu_count or cluster.cpus, len(units))
+    most = size if gpus or cluster.workers else len(units)  # Nodes that join add to `size`.
+    items = ray.data.from_items(
+        [{"unit": pickle.dumps(unit)} for unit in units],
+        override_num_blocks=min(len(units), BLOCKS_PER_WORKER * size),
+    )
+    holder = _Holder(ray.put(work))
+    how = _by_actors(holder, size, most) if actors else _by_tasks(holder, most)
+    # Ray Data retries for ever by default, and calls the only options that bound it deprecated.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        outcomes = items.map(**how, **_needs(cluster, memory, gpu_count > 0))
+    left = {unit.name: unit for unit in units}
+    try:
+        for row in outcomes.iter_rows():
+            if left.pop(row["name"], None):
+                yield Outcome(**row)
+    except ray.exceptions.RayError:
+        # Ray Data does not tell which unit kills its workers. One task a unit does.
+        yield from on_dask(cluster, work, list(left.values()), memory=memory, gpu=gpu_count > 0)
+
+
+def _needs(cluster: Cluster, memory: int, gpu: bool) -> dict[str, Any]:
+    """More memory than any node has would wait for ever, so the largest node gets to try."""
+    memory = min(max(memory, TASK_BYTES), cluster.largest_memory)
+    return {"num_cpus": 1, "num_gpus": int(gpu), "memory": memory}
+
+
+def _by_tasks(holder: _Holder, most: int) -> dict[str, Any]:
+    from ray.data import TaskPoolStrategy
+
+    compute = TaskPoolStrategy(size=most)
+    return {"fn": holder.__call__, "compute": compute, "max_retries": CRASH_RETRIES}
+
+
+def _by_actors(holder: _Holder, size: int, most: int) -> dict[str, Any]:
+    from ray.data import ActorPoolStrategy
+
+    return {
+        "fn": _Holder,
+        "fn_constructor_args": (holder.work,),
+        "compute": ActorPoolStrategy(
+            min_size=1, initial_size=size, max_size=most, enable_true_multi_threading=True
+        ),
+        "max_concurrency": 2,
+        "max_restarts": CRASH_RETRIES,
+        "max_task_retries": CRASH_RETRIES,
+    }
 
 
 class _Sealed:
@@ -100,59 +193,6 @@ def _attempt_shared(sealed: _Sealed) -> Outcome:
     return attempt(_fetch(sealed.work), sealed.unit)
 
 
-def on_ray_data(
-    cluster: Cluster,
-    work: Work,
-    units: Sequence[Unit],
-    *,
-    actors: bool = True,
-    gpus: int | None = 0,
-) -> Iterator[Outcome]:
-    """Ray Data fans the units out to workers that each hold one copy of `work`.
-
-    Actors suit work that is slow to load. Each has two units under way, and one of `gpus` GPUs;
-    None takes all that the cluster has. Without actors, the workers that are warm do the work.
-    """
-    cluster.start()
-    import ray.data
-
-    context = ray.data.DataContext.get_current()
-    context.enable_progress_bars = context.print_on_execution_start = False
-    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    gpus = cluster.gpus if gpus is None else gpus
-    size = min(gpus or cluster.cpus, len(units))
-    items = ray.data.from_items(
-        [{"unit": pickle.dumps(unit)} for unit in units],
-        override_num_blocks=min(len(units), BLOCKS_PER_WORKER * size),
-    )
-    holder = _Holder(ray.put(work))
-    if actors:
-        pool = ray.data.ActorPoolStrategy(
-            min_size=1, initial_size=size, max_size=size, enable_true_multi_threading=True
-        )
-        mapper: Any = _Holder
-        options = {
-            "fn_constructor_args": (holder.work,),
-            "compute": pool,
-            "num_gpus": 1 if gpus else 0,
-            "max_concurrency": 2,
-            "max_restarts": ATTEMPTS,
-            "max_task_retries": ATTEMPTS,
-        }
-    else:
-        mapper = holder.__call__
-        tasks = ray.data.TaskPoolStrategy(size=cluster.workers and size)
-        options = {"compute": tasks, "max_retries": ATTEMPTS}
-    # Ray Data retries for ever by default, and calls the only options that bound it deprecated.
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        outcomes = items.map(mapper, num_cpus=1, **options)
-    try:
-        for row in outcomes.iter_rows():
-            yield Outcome(**row)
-    except ray.exceptions.RayError as error:
-        yield Outcome("one of its tiles", f"{WORKER_DIED}: {error}")
-
-
 class _Holder:
     """Refers to a step's work in Ray's object store."""
 
@@ -160,7 +200,9 @@ class _Holder:
         self.work = work
 
     def __call__(self, row: dict[str, bytes]) -> dict[str, str]:
-        return asdict(attempt(_fetch(self.work), pickle.loads(row["unit"])))
+        with _FETCHING:  # An actor's two threads must share one copy.
+            work = _fetch(self.work)
+        return asdict(attempt(work, pickle.loads(row["unit"])))
 
 
 @lru_cache(maxsize=1)

@@ -11,11 +11,13 @@ from typing import Any
 from cubemap.errors import CubemapError
 from cubemap.runtime.cluster import Cluster
 from cubemap.runtime.engines import Engine, Outcome, Unit, on_dask
+from cubemap.runtime.lease import Lease, holding
 from cubemap.runtime.ledger import Ledger, open_ledgers
 from cubemap.runtime.progress import progress, say
-from cubemap.runtime.storage import Folder
+from cubemap.runtime.storage import Folder, storage_faults
 
 WORK_FOLDER = ".cubemap"
+RUNS_FOLDER = "runs"
 
 
 @dataclass
@@ -44,12 +46,18 @@ class Results(Mapping[str, Any]):
 
 @dataclass
 class Runner:
-    """Runs the steps of one job, and keeps its timings and warnings."""
+    """Runs the steps of one job, and keeps its timings, warnings and progress.
+
+    `scope` follows each step's name where it is shown.
+    """
 
     output: Folder
     cluster: Cluster
     stages: dict[str, StageRecord] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    lease: Lease | None = None
+    steps: dict[str, dict[str, int]] = field(default_factory=dict)
+    scope: str = ""
     _stage: str = "work"
 
     @property
@@ -68,6 +76,8 @@ class Runner:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
+        if self.lease:
+            self.lease.check()
         self._stage, started = name, time.monotonic()
         record = self.stages.setdefault(name, StageRecord())
         yield
@@ -90,12 +100,16 @@ class Runner:
         record = self.stages.setdefault(self._stage, StageRecord())
         record.tiles_reused += len(units) - len(due)
         name = step.removeprefix("observed/").removeprefix("prepared/")
-        title = step if step == self._stage else f"{self._stage} {name}"
-        with progress(title, len(units), len(units) - len(due)) as advance:
-            for outcome in engine(self.cluster, _Recorded(work, ledger), due) if due else ():
+        title = step if step == self._stage else f"{self._stage} {name}{self.scope}"
+        count = self.steps[title] = {"done": len(units) - len(due), "total": len(units)}
+        with progress(title, len(units), count["done"]) as advance:
+            for outcome in (
+                engine(self.cluster, _Recorded(work, ledger, self.lease), due) if due else ()
+            ):
                 if outcome.error:
                     raise _failure(title, outcome)
                 record.tiles_done += 1
+                count["done"] += 1
                 advance()
         return Results(ledger, {unit.name: unit.fingerprint for unit in units})
 
@@ -103,9 +117,24 @@ class Runner:
         """The result of `work()`, called in this process unless the ledger has it."""
         ledger = self.ledger(step)
         if ledger.done().get("all") != fingerprint:
-            ledger.erase("all")
-            ledger.mark("all", fingerprint, work())
+            _Recorded(lambda _: work(), ledger, self.lease)(Unit("all", fingerprint, None))
         return ledger.result("all", fingerprint)
+
+
+@contextmanager
+def open_runner(output: Folder, workers: int | None = None) -> Iterator[Runner]:
+    """A runner with the only right to write to `output`, which every node is seen to reach."""
+    if "/runtime_resources/working_dir_files/" in f"{output}/":
+        raise CubemapError(
+            f"The output {output} lies in Ray's copy of the working directory, which is deleted "
+            "after the job. Set output to an s3:// URL, or an absolute path that all nodes share."
+        )
+    runner = Runner(output, Cluster(workers))
+    runs = runner.work / RUNS_FOLDER
+    with storage_faults(), holding(runs, runner.steps) as lease, storage_faults(), runner.cluster:
+        runner.lease = lease
+        runner.cluster.on_other_nodes(lease.check)
+        yield runner
 
 
 @dataclass(frozen=True)
@@ -114,14 +143,22 @@ class _Recorded:
 
     work: Callable[[Any], Any]
     ledger: Ledger
+    lease: Lease | None
 
     def __call__(self, unit: Unit) -> None:
+        self._check_lease()
         self.ledger.erase(unit.name)
-        self.ledger.mark(unit.name, unit.fingerprint, self.work(unit.task))
+        result = self.work(unit.task)
+        self._check_lease()
+        self.ledger.mark(unit.name, unit.fingerprint, result)
+
+    def _check_lease(self) -> None:
+        if self.lease:
+            self.lease.check()
 
 
 def _failure(title: str, outcome: Outcome) -> CubemapError:
     return CubemapError(
-        f"{outcome.error}\nThe run stopped in '{title}', at {outcome.name}. "
+        f"{outcome.error}\nThe run stopped in '{title}', at the tile {outcome.name}. "
         "Finished work is kept, and a rerun picks up here."
     )

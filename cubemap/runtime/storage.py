@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import obstore
+from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import LocalStore, from_url
 
 from cubemap.errors import CubemapError
+from cubemap.urls import scrubbed
+
+STORAGE_ERRORS = (OSError, BaseError)
+_PATIENCE: Any = {"max_retries": 20, "retry_timeout": timedelta(minutes=3)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +59,15 @@ class Folder:
         return None if content is None else json.loads(content)
 
     def write_json(self, name: str, value: Any) -> None:
-        self.write(name, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False).encode())
+        self.write(name, _as_json(value))
+
+    def create_json(self, name: str, value: Any) -> bool:
+        """Store a file unless it exists. Of writers that race, exactly one gets True."""
+        try:
+            obstore.put(*self._object(name), _as_json(value), mode="create")
+        except AlreadyExistsError:
+            return False
+        return True
 
     def version(self, name: str) -> str | None:
         """Text that changes when a file is replaced, or None if there is no such file."""
@@ -82,7 +99,7 @@ class Folder:
         from zarr.storage import ObjectStore
 
         if "://" in self.location:
-            return ObjectStore(from_url(self.location))
+            return ObjectStore(_remote_store(self.location))
         return ObjectStore(LocalStore(self.location, mkdir=True))
 
     def _object(self, name: str) -> tuple[Any, str]:
@@ -93,7 +110,34 @@ class Folder:
 
 @lru_cache
 def _store(bucket: str | None) -> Any:
-    return LocalStore() if bucket is None else from_url(bucket)
+    return LocalStore() if bucket is None else _remote_store(bucket)
+
+
+@lru_cache
+def _remote_store(url: str) -> Any:
+    endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
+    is_plain_http = url.startswith("http://") or endpoint.startswith("http://")
+    return from_url(url, client_options={"allow_http": is_plain_http}, retry_config=_PATIENCE)
+
+
+def _as_json(value: Any) -> bytes:
+    return json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False).encode()
+
+
+def storage_fault(error: BaseException) -> str:
+    """What to tell the user of one of `STORAGE_ERRORS`."""
+    cause = scrubbed(str(error).partition("\n")[0]).rstrip(".")
+    if "space" in cause or "quota" in cause:
+        return f"The disk is full: {cause}. Free some space, or move the output."
+    return f"Storage failed: {cause}. Check that it is there and that you may write to it."
+
+
+@contextmanager
+def storage_faults() -> Iterator[None]:
+    try:
+        yield
+    except STORAGE_ERRORS as error:
+        raise CubemapError(storage_fault(error)) from None
 
 
 def check_format(what: str, stored: int, known: int) -> None:

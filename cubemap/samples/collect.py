@@ -3,6 +3,7 @@
 from dataclasses import asdict, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cubemap.cube.layers import Versions
 from cubemap.cube.stack import Stack
@@ -10,20 +11,21 @@ from cubemap.errors import CubemapError
 from cubemap.runtime.runner import Runner
 from cubemap.samples.gaps import missing_shares, too_sparse, with_gaps_of
 from cubemap.samples.labels import Labels, check_classes
-from cubemap.samples.pixels import Samples, random_pixels, read_features
-
-REGION_PIXELS = 256
-"""This many random pixels show which gaps the region has."""
+from cubemap.samples.pixels import Samples, read_features
 
 
 def collect_samples(
-    runner: Runner, stack: Stack, versions: Versions, labels: Labels, seed: int
+    runner: Runner,
+    stack: Stack,
+    versions: Versions,
+    labels: Labels,
+    region: NDArray[np.float32],
+    seed: int,
 ) -> tuple[Samples, list[str]]:
-    """The samples, with gaps like the region's own, and warnings about what was left out."""
+    """The samples, with gaps like those of `region`, and warnings about what was left out."""
     draw = labels.draw(seed)
-    pixels, (rows, cols) = draw.pixels, random_pixels(stack.grid, REGION_PIXELS, seed)
-    rows, cols = np.concatenate([pixels.rows, rows]), np.concatenate([pixels.cols, cols])
-    values, region = np.split(read_features(runner, stack, versions, rows, cols), [len(pixels)])
+    pixels = draw.pixels
+    values = read_features(runner, "samples", stack, versions, pixels.rows, pixels.cols)
     samples = Samples(**asdict(pixels), values=values).take(~too_sparse(values.T, stack.features))
     if not len(samples):
         shares = missing_shares(values.T, stack.features)

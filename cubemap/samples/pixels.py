@@ -22,6 +22,7 @@ from cubemap.samples.labels import LabelPixels
 from cubemap.window import Window
 
 Indices = NDArray[np.int64]
+REGION_PIXELS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,10 +33,10 @@ class Samples(LabelPixels):
 
 
 def read_features(
-    runner: Runner, stack: Stack, versions: Versions, rows: Indices, cols: Indices
+    runner: Runner, step: str, stack: Stack, versions: Versions, rows: Indices, cols: Indices
 ) -> NDArray[np.float32]:
     """(pixel, feature) in stored units. Workers read each tile that holds pixels once."""
-    folder = runner.work / "samples"
+    folder = runner.work / step
     members = {
         tile: each for tile, each in by_tile(stack.grid, rows, cols) if tile in versions.by_tile
     }
@@ -44,7 +45,7 @@ def read_features(
         Unit(task[0].name, fingerprint(versions.by_tile[task[0]], stack.features, task), task)
         for task in tasks
     ]
-    runner.map("samples", _Extractor(stack, folder), units)
+    runner.map(step, _Extractor(stack, folder), units)
     values = np.full((len(rows), len(stack.features)), np.nan, np.float32)
     for tile, each in members.items():
         values[each] = as_float(np.load(io.BytesIO(folder.read(f"{tile.name}.npy") or b"")))
@@ -59,15 +60,19 @@ class _Extractor:
     def __call__(self, task: tuple[Window, Indices, Indices]) -> None:
         tile, rows, cols = task
         stored = io.BytesIO()
-        np.save(stored, self.stack.read(tile)[:, rows - tile.row, cols - tile.col].T)
+        np.save(stored, self.stack.read_pixels(rows, cols).T)
         self.folder.write(f"{tile.name}.npy", stored.getvalue())
 
 
-def random_pixels(grid: Grid, count: int, seed: int) -> tuple[Indices, Indices]:
-    """Rows and columns of up to `count` pixels spread evenly over the region."""
-    random, region = np.random.default_rng(seed), grid.to_pixels(grid.region)
+def region_features(runner: Runner, stack: Stack, versions: Versions) -> NDArray[np.float32]:
+    """(pixel, feature) of random pixels, which show the region's gaps and its usual values."""
+    return read_features(runner, "region", stack, versions, *_random_pixels(stack.grid))
+
+
+def _random_pixels(grid: Grid) -> tuple[Indices, Indices]:
+    random, region = np.random.default_rng(0), grid.to_pixels(grid.region)
     height, width = grid.window.shape
-    tries = min(int(2 * count * height * width / region.area), 2_000_000)
+    tries = min(int(2 * REGION_PIXELS * height * width / region.area), 2_000_000)
     rows, cols = random.integers(height, size=tries), random.integers(width, size=tries)
     inside = shapely.contains_xy(region, cols + 0.5, rows + 0.5)
-    return rows[inside][:count], cols[inside][:count]
+    return rows[inside][:REGION_PIXELS], cols[inside][:REGION_PIXELS]

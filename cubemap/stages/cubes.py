@@ -1,6 +1,7 @@
 """The cube and prepare stages, over all of a job's sources."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from cubemap.cube.build import build_observed
 from cubemap.cube.layers import Versions
@@ -28,8 +29,15 @@ def build_cube(runner: Runner, inputs: Inputs) -> tuple[dict[str, Stored], list[
     return observed, skipped
 
 
-def prepare_cube(runner: Runner, inputs: Inputs, observed: dict[str, Stored]) -> dict[str, Stored]:
-    trained = inputs.saved.card.sources if inputs.saved else {}
+def prepare_cube(
+    runner: Runner,
+    inputs: Inputs,
+    observed: dict[str, Stored],
+    levels: dict[str, Any] | None = None,
+) -> dict[str, Stored]:
+    """Radar is levelled to agree with a saved model, or else with the orbit `levels` by source."""
+    if inputs.saved:
+        levels = {name: each.orbit_levels for name, each in inputs.saved.card.sources.items()}
     return {
         name: prepare_source(
             runner,
@@ -38,7 +46,7 @@ def prepare_cube(runner: Runner, inputs: Inputs, observed: dict[str, Stored]) ->
             plan.inventory.bands,
             inputs.period,
             plan.orbit_cover,
-            trained[name].orbit_levels if name in trained else {},
+            (levels or {}).get(name, {}),
         )
         for name, plan in inputs.plans.items()
     }

@@ -2,51 +2,80 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
+
+import shapely
 
 from cubemap.assessment.stage import Checks, read_checks
 from cubemap.catalog.find import Inventory, find_scenes
 from cubemap.cube.gridding import choose_grid, distinct_scenes
 from cubemap.cube.planning import SourcePlan, plan_source
-from cubemap.grid import Grid
+from cubemap.errors import CubemapError
+from cubemap.grid import Grid, pixel_box
+from cubemap.inputs.classes import sort_classes, unify_spellings
 from cubemap.inputs.region import Region, read_region
 from cubemap.job.models import SavedModel
 from cubemap.job.networks import NETWORK_KINDS
 from cubemap.job.period import Period
+from cubemap.lonlat import to_lonlat
 from cubemap.models.bundle import Model, load_model
 from cubemap.models.compatibility import check_sources, period_for_model
 from cubemap.parcels.stage import check_parcels, read_parcels
+from cubemap.products.shelf import read_summary
 from cubemap.runtime.fingerprints import fingerprint
 from cubemap.runtime.runner import WORK_FOLDER
 from cubemap.runtime.storage import Folder
 from cubemap.samples.labels import Labels, LabelSource, read_labels
 
 if TYPE_CHECKING:
+    from shapely.geometry.base import BaseGeometry
+
     from cubemap.job.schema import Job
     from cubemap.segment.supplied import Supplied
 
 GRID_FILE = "grid.json"
+SURVEY_SQUARE = 256
+"""Another year's imagery is read only in the squares of this many pixels that hold its labels."""
+SURVEY_MARGIN = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inputs:
-    """A job with all that it names. `period` is filled in where the job leaves it out."""
+    """A job with all that it names. `period` is filled in where the job leaves it out.
+
+    `labels` are this year's, if a model learns from them. `surveys` are other years'.
+    """
 
     job: Job
     output: Folder
     period: Period | None
     grid: Grid
-    grid_key: str
     plans: dict[str, SourcePlan]
-    saved: Model | None
-    label_source: LabelSource | None
     labels: Labels | None
-    parcels: Supplied | None
-    checks: Checks
+    grid_key: str = ""
+    saved: Model | None = None
+    label_source: LabelSource | None = None
+    surveys: tuple[Inputs, ...] = ()
+    parcels: Supplied | None = None
+    checks: Checks = field(default_factory=lambda: read_checks(None, None))
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        if self.saved:
+            return tuple(self.saved.classes)
+        each = [year.labels.classes for year in (self, *self.surveys) if year.labels]
+        if len(each) == 1:
+            return each[0]
+        return tuple(sort_classes(filter(None, unify_spellings(sum(each, ())))))
+
+    @property
+    def label_years(self) -> list[int]:
+        years = (self, *self.surveys)
+        return sorted(each.period.year for each in years if each.labels and each.period)
 
     def keep_grid(self) -> None:
-        """Later runs use this grid, even if scenes in another CRS arrive."""
+        """Later runs and next year's job use this grid, even if scenes in another CRS arrive."""
         kept = {"key": self.grid_key, "grid": self.grid.to_json()}
         (self.output / WORK_FOLDER).write_json(GRID_FILE, kept)
 
@@ -54,9 +83,10 @@ class Inputs:
 def read_inputs(job: Job, *, to_read: bool = True) -> Inputs:
     """Users' own files come first, so that a slip in one is refused before any search.
 
-    Without `to_read`, no scene is sampled, no provider's key is needed and nothing is written.
+    Without `to_read`, no scene's pixels are sampled and nothing is written.
     """
     output = Folder.at(job.output)
+    _refuse_another_years_output(job.period, output)
     saved = load_model(job.model.path) if isinstance(job.model, SavedModel) else None
     period = period_for_model(saved.card, job.period) if saved else job.period
     if (saved.card.kind if saved else getattr(job.model, "kind", None)) in NETWORK_KINDS:
@@ -64,31 +94,20 @@ def read_inputs(job: Job, *, to_read: bool = True) -> Inputs:
 
         check_installed()
     label_source = read_labels(job.labels) if job.labels else None
+    other_labels = [(each, read_labels(each.labels)) for each in job.surveys if each.labels]
     region = read_region(job.region) if job.region else None
     parcels = read_parcels(job.parcels) if job.parcels else None
     checks = read_checks(job.reference, job.zones)
 
-    memory = output / WORK_FOLDER / "scenes" if to_read else None
-    inventories = {
-        name: find_scenes(
-            name, source, region and region.lonlat, job.period, memory, to_read=to_read
-        )
-        for name, source in job.sources.items()
-    }
+    inventories = _search(job, region and region.lonlat, output, to_read)
     grid, grid_key = _grid(job, region, inventories, output)
-    plans = {
-        name: plan_source(output, name, job.sources[name], inventory, grid)
-        for name, inventory in inventories.items()
-    }
+    plans = _plans(job, inventories, grid, output)
     if period is None:
         period = _span(plans)
         period = period_for_model(saved.card, period) if saved else period
     if saved:
         check_sources(saved.card, plans, period)
-    labels = label_source.on(grid) if label_source and job.model and not saved else None
-    if job.parcels and (mapped := saved or labels):
-        check_parcels(job.parcels, mapped.classes, saved)
-    return Inputs(
+    inputs = Inputs(
         job=job,
         output=output,
         period=period,
@@ -97,10 +116,58 @@ def read_inputs(job: Job, *, to_read: bool = True) -> Inputs:
         plans=plans,
         saved=saved,
         label_source=label_source,
-        labels=labels,
+        labels=label_source.on(grid) if label_source and job.model and not saved else None,
+        surveys=tuple(_survey(*each, grid, output, to_read) for each in other_labels),
         parcels=parcels,
         checks=checks,
     )
+    if job.parcels and job.model:
+        check_parcels(job.parcels, inputs.classes, saved)
+    return inputs
+
+
+def _refuse_another_years_output(period: Period | None, output: Folder) -> None:
+    """Two periods are of one season if either holds the other's middle."""
+    summary = read_summary(output) or {}
+    if period is None or not summary.get("period"):
+        return
+    stored = Period.model_validate(summary["period"])
+    for one, other in ((period, stored), (stored, period)):
+        if other.start <= one.start + (one.end - one.start) / 2 <= other.end:
+            return
+    raise CubemapError(
+        f"{output} holds the results of {stored.start} to {stored.end}, and this job is for "
+        f"{period.start} to {period.end}. Give it another output, or move those results away."
+    )
+
+
+def _search(
+    job: Job, area: BaseGeometry | None, output: Folder, to_read: bool
+) -> dict[str, Inventory]:
+    memory = output / WORK_FOLDER / "scenes" if to_read else None
+    return {
+        name: find_scenes(name, source, area, job.period, memory, to_read=to_read)
+        for name, source in job.sources.items()
+    }
+
+
+def _plans(
+    job: Job, inventories: dict[str, Inventory], grid: Grid, output: Folder
+) -> dict[str, SourcePlan]:
+    return {
+        name: plan_source(output, name, job.sources[name], inventory, grid)
+        for name, inventory in inventories.items()
+    }
+
+
+def _survey(job: Job, source: LabelSource, grid: Grid, output: Folder, to_read: bool) -> Inputs:
+    assert job.period
+    labels, home = source.on(grid), output / WORK_FOLDER / "years" / str(job.period.year)
+    squares = [pixel_box(each.padded(SURVEY_MARGIN)) for each in labels.blocks(SURVEY_SQUARE)]
+    near = replace(grid, region=grid.from_pixels(shapely.union_all(squares)) & grid.region)
+    inventories = _search(job, to_lonlat(near.region.envelope, grid.crs), home, to_read)
+    plans = _plans(job, inventories, near, home)
+    return Inputs(job=job, output=home, period=job.period, grid=near, plans=plans, labels=labels)
 
 
 def _grid(
@@ -112,9 +179,11 @@ def _grid(
     ]
     bands = {name: (each.sensor, sorted(each.bands)) for name, each in inventories.items()}
     key = fingerprint(job.grid.crs, job.grid.resolution, extent, bands)
-    kept = (output / WORK_FOLDER).read_json(GRID_FILE)
-    if kept and kept["key"] == key:
-        return replace(Grid.from_json(kept["grid"]), tile=job.grid.tile), key
+    beside_model = job.model.path.rpartition("/")[0] if isinstance(job.model, SavedModel) else None
+    for folder in (output, *(Folder.at(each) for each in (job.previous, beside_model) if each)):
+        kept = (folder / WORK_FOLDER).read_json(GRID_FILE)
+        if kept and kept["key"] == key:
+            return replace(Grid.from_json(kept["grid"]), tile=job.grid.tile), key
     chosen = choose_grid(job.grid, region, inventories.values())
     return Grid.from_json(chosen.to_json()), key
 

@@ -18,86 +18,109 @@ from cubemap.models import cards
 from cubemap.models.bundle import CARD, Card, Model, SourceCard, load_model
 from cubemap.models.classifiers import FOREST_FILE
 from cubemap.models.contract import Trained
+from cubemap.models.drift import describe_imagery, drift_warnings
 from cubemap.prepare.stage import preparation
 from cubemap.runtime.fingerprints import fingerprint
 from cubemap.runtime.progress import say
 from cubemap.runtime.runner import Runner
-from cubemap.samples.collect import collect_samples
 from cubemap.samples.gaps import missing_limits
-from cubemap.samples.labels import Labels
-from cubemap.samples.pixels import Samples
+from cubemap.samples.pixels import Samples, region_features
 from cubemap.stages.cubes import stack_of
 from cubemap.stages.preflight import Inputs
+from cubemap.stages.surveys import Survey, gather_surveys, pooled_samples
 
 
 def train(runner: Runner, inputs: Inputs, prepared: dict[str, Stored]) -> Model:
     """The job's saved model, or the one that its labels give. It is kept aside until published."""
     if inputs.saved:
         say(f"train: using the saved {inputs.saved.card.kind}")
+        stack, versions = stack_of(prepared, inputs.saved.card.features)
+        imagery = _imagery(inputs, stack, region_features(runner, stack, versions))
+        runner.warn(*drift_warnings(inputs.saved.card, imagery))
         return inputs.saved
-    job, labels = inputs.job, inputs.labels
-    assert labels is not None
+    job, folder = inputs.job, runner.work / "model"
     stack, versions = stack_of(prepared)
-    folder = runner.work / "model"
+    surveys = gather_surveys(runner, inputs, prepared)
+    learnt_from = [(each.labels.version, each.versions.of()) for each in surveys]
+    settings = (job.model, getattr(job.model, "weights_version", None), inputs.period)
+    key = fingerprint(settings, learnt_from, stack.features, versions.of())
     parcels = job.parcels and job.parcels.model_dump(exclude={"geopackage", "path"})
     supplied = inputs.parcels and inputs.parcels.version
-    settings = (job.model, getattr(job.model, "weights_version", None), inputs.period)
-    key = fingerprint(settings, labels.version, stack.features, versions.of())
+    left_out = [each.labels.warnings for each in surveys]
 
     def fit_and_save() -> None:
-        _fit(runner, inputs, labels, stack, versions, key).save(folder)
+        _fit(runner, inputs, surveys, stack, versions, key).save(folder)
 
     if folder.version(CARD) is None:
         runner.ledger("train").clear()
-    runner.once("train", fingerprint(key, parcels, supplied, labels.warnings), fit_and_save)
+    runner.once("train", fingerprint(key, parcels, supplied, left_out), fit_and_save)
     model = load_model(folder)
     runner.warn(*model.card.warnings)
     return model
 
 
 def _fit(
-    runner: Runner, inputs: Inputs, labels: Labels, stack: Stack, versions: Versions, key: str
+    runner: Runner,
+    inputs: Inputs,
+    surveys: list[Survey],
+    stack: Stack,
+    versions: Versions,
+    key: str,
 ) -> Model:
     from cubemap.models.parcel_rule import learn_parcel_rule
     from cubemap.samples.splits import spatial_folds
 
-    job, settings = inputs.job, inputs.job.model
+    job, settings, classes = inputs.job, inputs.job.model, inputs.classes
     assert isinstance(settings, ForestSettings | NetworkSettings)
-    samples, warnings = collect_samples(runner, stack, versions, labels, settings.seed)
+    region = region_features(runner, stack, versions)
+    samples, origin, warnings = pooled_samples(surveys, classes, region, settings.seed)
     folds = spatial_folds(samples, settings.seed)
     if isinstance(settings, ForestSettings):
-        trained, held_out = _fit_forest(settings, stack, samples, folds, labels.classes)
+        trained, held_out = _fit_forest(runner, settings, stack, samples, folds, classes)
     else:
         from cubemap.models.networks.training import train_network
 
+        labels, held_out = surveys[0].labels, None
         trained = train_network(runner, settings, job.resources, stack, versions, labels, key)
-        held_out = None
     columns = [stack.features.index(feature) for feature in trained.features]
     stack = replace(stack, features=trained.features)
     samples = replace(samples, values=samples.values[:, columns])
-    described = {"profiles": cards.class_profiles(stack, samples, labels.classes)}
+    training = cards.label_counts(samples, classes) | {
+        "label_years": inputs.label_years,
+        "profiles": cards.class_profiles(stack, samples, classes),
+        "imagery": _imagery(inputs, stack, region[:, columns]),
+    }
     card = Card(
         cubemap_version=__version__,
         kind=settings.kind,
-        classes=list(labels.classes),
+        classes=list(classes),
         resolution_m=stack.grid.resolution_m,
         period=inputs.period.model_dump(mode="json") if inputs.period else None,
         sources=_source_cards(inputs, stack, samples),
         features=list(trained.features),
         settings=settings.model_dump(mode="json"),
-        training=cards.label_counts(samples, labels.classes) | described | trained.training,
+        training=training | trained.training,
         validation=trained.validation,
         warnings=[*warnings, *trained.warnings],
     )
-    if job.parcels is None:
+    if job.parcels is None or inputs.labels is None:
         return Model(card, trained.files)
+    own = origin == 0  # Another year's labels say nothing of this year's parcels.
+    held_out = held_out if held_out is None else held_out[:, own]
+    tested = (samples.take(own), folds[own], held_out)
     rule, files = learn_parcel_rule(
-        runner, job.parcels, inputs.parcels, stack, versions, samples, folds, held_out, card
+        runner, job.parcels, inputs.parcels, stack, versions, *tested, card
     )
     return Model(card.model_copy(update={"parcels": rule}), trained.files | files)
 
 
+def _imagery(inputs: Inputs, stack: Stack, region: NDArray[np.float32]) -> dict[str, Any]:
+    passes = {name: len(plan.passes) for name, plan in inputs.plans.items()}
+    return describe_imagery(stack, region, passes)
+
+
 def _fit_forest(
+    runner: Runner,
     settings: ForestSettings,
     stack: Stack,
     samples: Samples,
@@ -110,7 +133,7 @@ def _fit_forest(
 
     say(f"train: {settings.trees} trees, {len(samples):,} pixels, {len(stack.features)} features")
     growth: dict[str, Any] = settings.model_dump(include={"trees", "seed"})
-    growth["n_classes"] = len(classes)
+    growth |= {"n_classes": len(classes), "threads": runner.cluster.workers}
     held_out = cross_validate(samples.values, samples, folds, **growth)
     validation = scores(held_out, samples, classes)
     if validation:

@@ -32,14 +32,15 @@ def test_each_engine_gives_the_serial_result_and_a_rerun_redoes_only_what_change
 
 def test_a_failed_unit_is_named_and_its_old_mark_is_gone(runner):
     runner.map("step", lambda n: "old", units(), in_process)
-    with pytest.raises(CubemapError, match=r"(?s)ZeroDivisionError.*at unit2"):
+    with pytest.raises(CubemapError, match=r"(?s)ZeroDivisionError.*at the tile unit2"):
         runner.map("step", lambda n: 1 / (n - 2), units("second"), in_process)
     assert runner.ledger("step").done() == {"unit0": "second", "unit1": "second", "unit3": "first"}
 
 
-def test_a_unit_that_kills_its_worker_ends_the_step(runner):
-    with pytest.raises(CubemapError, match=r"(?s)worker died.*at unit0"):
-        runner.map("step", lambda n: os._exit(1), units(count=1))
+@pytest.mark.parametrize("engine", list(ENGINES)[1:])
+def test_a_unit_that_kills_its_worker_ends_the_step_and_is_named(runner, engine):
+    with pytest.raises(CubemapError, match=r"(?s)worker died.*at the tile unit1"):
+        runner.map("step", lambda n: n and os._exit(1), units(count=2), ENGINES[engine])
 
 
 def test_a_newer_ledger_is_refused(runner):

@@ -1,0 +1,128 @@
+"""One run at a time on an output, and the record of how each went.
+
+Each run creates the next numbered file, which storage lets only one of two racing runs do. It
+rewrites that file every few seconds with its progress, so that a dead run is seen to be dead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from cubemap.errors import CubemapError
+from cubemap.runtime.progress import say
+from cubemap.runtime.storage import STORAGE_ERRORS, Folder
+
+BEAT_SECONDS = 2
+SILENCE_SECONDS = 30
+"""A run whose record stays the same for this long has died."""
+CLOCK_ERROR_SECONDS = 600
+"""Machines' clocks are trusted to agree this well."""
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    """The right of run `number` to write to an output."""
+
+    runs: Folder
+    number: int
+
+    def check(self) -> None:
+        """Raise unless this process sees the run's record, and no later run has taken over."""
+        if self.runs.version(_name(self.number)) is None:
+            raise CubemapError(
+                f"The node {socket.gethostname()} cannot see {self.runs}. The output must be on "
+                "S3, or on a disk that every node mounts at the same path."
+            )
+        if self.runs.version(_name(self.number + 1)) is not None:
+            raise CubemapError(
+                f"Another run took over {self.runs} while this one was silent. Let that one finish."
+            )
+
+
+@contextlib.contextmanager
+def holding(runs: Folder, steps: dict[str, Any]) -> Iterator[Lease]:
+    """Hold the lease. `steps` is the run's progress, which is recorded as it changes."""
+    record = {"state": "running", "started": time.time(), **_this_process(), "error": None}
+    stopped = threading.Event()
+
+    def current() -> dict[str, Any]:
+        return record | {"beat": time.time(), "steps": dict(steps)}
+
+    def store() -> None:
+        with contextlib.suppress(*STORAGE_ERRORS):  # The run's own writes will report it.
+            runs.write_json(_name(lease.number), current())
+
+    def beat() -> None:
+        while not stopped.wait(BEAT_SECONDS):
+            store()
+
+    while True:
+        number, before = latest_run(runs)
+        if before and _is_alive(runs, number, before):
+            raise CubemapError(
+                f"Another run is writing to this output: process {before['pid']} on "
+                f"{before['host']}, since {time.ctime(before['started'])}. Wait for it, or end it."
+            )
+        if runs.create_json(_name(number + 1), current()):
+            break
+    lease, heart = Lease(runs, number + 1), threading.Thread(target=beat, daemon=True)
+    heart.start()
+    try:
+        yield lease
+        record["state"] = "finished"
+    except BaseException as error:
+        record["state"] = "failed" if isinstance(error, Exception) else "interrupted"
+        record["error"] = str(error) if isinstance(error, CubemapError) else repr(error)
+        raise
+    finally:
+        stopped.set()
+        heart.join()
+        store()
+
+
+def latest_run(runs: Folder) -> tuple[int, dict[str, Any] | None]:
+    numbers = (name.removesuffix(".json") for name in runs.names())
+    number = max((int(each) for each in numbers if each.isdecimal()), default=0)
+    return number, runs.read_json(_name(number))
+
+
+def has_died(record: dict[str, Any], silence: float = SILENCE_SECONDS) -> bool:
+    """Whether a run that never recorded its end has lost its process, or has long been silent."""
+    is_gone = record["host"] == socket.gethostname() and not _is_running(record["pid"])
+    return record["state"] == "running" and (is_gone or time.time() - record["beat"] > silence)
+
+
+def _is_alive(runs: Folder, number: int, record: dict[str, Any]) -> bool:
+    if record["state"] != "running" or has_died(record, CLOCK_ERROR_SECONDS):
+        return False
+    say(f"Waiting up to {SILENCE_SECONDS} s to see whether the run on {record['host']} is alive.")
+    deadline = time.monotonic() + SILENCE_SECONDS
+    while time.monotonic() < deadline and not has_died(record, CLOCK_ERROR_SECONDS):
+        time.sleep(BEAT_SECONDS / 4)
+        if (now := runs.read_json(_name(number))) != record:
+            return now is not None and now["state"] == "running"
+    return False
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _this_process() -> dict[str, Any]:
+    return {"host": socket.gethostname(), "pid": os.getpid()}
+
+
+def _name(number: int) -> str:
+    return f"{number:06}.json"
