@@ -15,7 +15,7 @@ sources:
 {optical}\
 labels: {{path: {inputs}/labels.gpkg, column: crop}}
 model: {{kind: forest, trees: 500}}
-parcels: {{path: {inputs}/fields.gpkg}}
+parcels: {{method: multiresolution}}  # Or the known fields: {{path: {inputs}/fields.gpkg}}
 reference: {{path: {inputs}/reference.gpkg, column: crop, design: random}}
 zones: {{path: {inputs}/zones.gpkg, column: name}}
 products:

@@ -25,7 +25,8 @@ def writing_class_cog(
 ) -> Iterator[DatasetWriter]:
     """`writing_cog` for a map whose pixels index `names`. It also writes `<path>.aux.xml`."""
     colours = colours or class_colours(names)
-    with writing_cog(path, geobox, "uint8", NO_CLASS, overviews="mode") as raster:
+    dtype, nodata = ("uint8", NO_CLASS) if len(names) <= NO_CLASS else ("uint16", 65535)
+    with writing_cog(path, geobox, dtype, nodata, overviews="mode") as raster:
         raster.write_colormap(1, dict(enumerate(map(as_rgb, colours))))
         raster.update_tags(**class_tags(names))
         raster.set_band_description(1, "class")

@@ -41,7 +41,7 @@ class Figure:
 
 
 def map_figure(grid: Grid, zones: GeoSeries | None) -> Figure:
-    pixel = _pixel_metres(grid)
+    pixel = pixel_metres(grid)
     ground = pixel * (grid.window.width, grid.window.height)
     per_metre = LONGER_SIDE / ground.max()
     quarter = ground.max() / 4
@@ -53,12 +53,12 @@ def map_figure(grid: Grid, zones: GeoSeries | None) -> Figure:
     return Figure(width, height, bar * per_metre, label, pixel[0], outlines)
 
 
-def _pixel_metres(grid: Grid) -> np.ndarray:
+def pixel_metres(grid: Grid) -> np.ndarray:
     """The ground width and height of the middle pixel. A CRS's metres need not be the ground's."""
     cols = grid.window.width / 2 + np.array([0, 1, 0])
     rows = grid.window.height / 2 + np.array([0, 0, 1])
     to_lonlat = Transformer.from_crs(grid.crs, LONLAT, always_xy=True)
-    lon, lat = to_lonlat.transform(*(grid.geobox.transform * (cols, rows)))
+    lon, lat = to_lonlat.transform(*(grid.geobox.transform @ (cols, rows)))
     return Geod(ellps="WGS84").inv(lon[[0, 0]], lat[[0, 0]], lon[1:], lat[1:])[2]
 
 

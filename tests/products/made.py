@@ -95,7 +95,10 @@ def model(weights=b"first", dated=True, **training):
 
 def parcels_of(final, version="1"):
     def write(folder):
-        (folder / "parcels.parquet").write_text(version)
+        square = final.classes.grid.from_pixels(shapely.box(600, 400, 700, 500))
+        columns = {"parcel_id": [version], "area_ha": [100.0], MARKUP: [MARKUP]}
+        frame = geopandas.GeoDataFrame(columns, geometry=[square], crs=str(UTM.crs))
+        frame.to_parquet(folder / "parcels.parquet", write_covering_bbox=True)
         return [folder / "parcels.parquet"]
 
     return SimpleNamespace(map=final, version=version, write=write)
@@ -106,7 +109,7 @@ def checks_for(folder, classes, design="random"):
     rng = np.random.default_rng(1)
     rows, cols = rng.integers(0, 570, 400), rng.integers(0, 1100, 400)
     labels = np.where(rng.random(400) < 0.1, "tea", np.array(NAMES)[classes[rows, cols]])
-    points = shapely.points(*(UTM.transform * (cols + 0.5, rows + 0.5)))
+    points = shapely.points(*(UTM.transform @ (cols + 0.5, rows + 0.5)))
     west, south, east, north = UTM.extent.geom.bounds
     halves = shapely.box([west, west + 4000], south, [west + 4000, east], north)
     for name, names, shapes in (("reference", labels, points), ("zones", ZONES, halves)):

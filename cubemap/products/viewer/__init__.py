@@ -1,0 +1,1 @@
+"""`cubemap view`: a job's products in the browser."""
