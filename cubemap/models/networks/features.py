@@ -1,0 +1,107 @@
+"""Which of the cube's features a network takes, and which of them belong together."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import date
+
+from cubemap.cube.series import Series, find_series
+from cubemap.cube.stack import Feature, Stack
+from cubemap.errors import CubemapError
+from cubemap.models.networks.architecture import Pairing
+from cubemap.sensors import IMAGE, OPTICAL, RADAR
+
+LEADING_BANDS = ("red", "B04", "green", "B03", "blue", "B02")
+"""Pretrained encoders expect red, green and blue, in that order."""
+PHOTOGRAPHIC_BANDS = ("red", "green", "blue", "nir")
+MOST_DAYS_APART = 6
+
+
+def choose_features(stack: Stack, dates: Sequence[date] | None) -> Stack:
+    """Each dated source keeps the step nearest to each of `dates`, or else all its steps."""
+    steps = {name: _steps(series, dates) for name, series in stack.series.items()}
+    chosen = [each for each in stack.features if each.step in steps[each.source]]
+    return replace(stack, features=tuple(sorted(chosen, key=_place)))
+
+
+def colour_features(stack: Stack) -> list[int]:
+    return [
+        index
+        for index, each in enumerate(stack.features)
+        if stack.series[each.source].sensor == IMAGE and each.band in PHOTOGRAPHIC_BANDS
+    ]
+
+
+def optical_dates(stack: Stack) -> list[list[int]]:
+    """For each date of each source that clouds can hide, the positions of its features."""
+    optical = [name for name, series in sorted(stack.series.items()) if series.sensor != RADAR]
+    return [positions for name in optical for positions in _by_date(stack, name).values()]
+
+
+def pair_dates(stack: Stack) -> tuple[Pairing, list[str]]:
+    """Each optical date with the nearest radar date, and warnings."""
+    optical, radar = (_only_source(stack, sensor) for sensor in (OPTICAL, RADAR))
+    optical_days, radar_days = _by_date(stack, optical.source), _by_date(stack, radar.source)
+    if lonely := _lonely(list(optical_days), list(radar_days)):
+        raise CubemapError(
+            f"MCANet needs radar within {MOST_DAYS_APART} days of each optical date, and "
+            f"'{radar.source}' has no step that near {lonely}. Prepare both sources on the same "
+            "dates, leave those dates out of model.dates, or use fusion: stack."
+        )
+    pairing = Pairing(
+        optical=list(optical_days.values()),
+        radar=[radar_days[_nearest(day, list(radar_days))] for day in optical_days],
+    )
+    observed = find_series(radar.output, "observed", radar.source) or radar
+    if unseen := _lonely(list(optical_days), [time.date() for time in observed.times]):
+        return pairing, [
+            f"No pass of '{radar.source}' lies within {MOST_DAYS_APART} days of {unseen}, so "
+            "MCANet fuses radar there that was prepared from passes further away."
+        ]
+    return pairing, []
+
+
+def _place(feature: Feature) -> tuple[str, int, str, int]:
+    order = (*LEADING_BANDS, feature.band).index(feature.band)
+    return feature.source, order, feature.band, feature.step
+
+
+def _steps(series: Series, dates: Sequence[date] | None) -> set[int]:
+    days = [time.date() for time in series.times]
+    if dates is None or not series.is_dated:
+        return set(range(len(days)))
+    step = days[1] - days[0] if len(days) > 1 else None
+    for day in dates:
+        if day < days[0] or (step and day >= days[-1] + step):
+            raise CubemapError(
+                f"model.dates has {day}, but the steps of '{series.source}' run from {days[0]} "
+                f"to {days[-1]}. Choose dates within the period."
+            )
+    return {days.index(_nearest(day, days)) for day in dates}
+
+
+def _by_date(stack: Stack, source: str) -> dict[date, list[int]]:
+    positions: dict[date, list[int]] = {}
+    for index, each in enumerate(stack.features):
+        if each.source == source:
+            positions.setdefault(stack.series[source].times[each.step].date(), []).append(index)
+    return positions
+
+
+def _nearest(day: date, days: list[date]) -> date:
+    return min(days, key=lambda other: abs(other - day))
+
+
+def _lonely(days: list[date], others: list[date]) -> str:
+    """Those of `days` that none of `others` is near, as text."""
+    far = (day for day in days if abs(_nearest(day, others) - day).days > MOST_DAYS_APART)
+    return ", ".join(map(str, far))
+
+
+def _only_source(stack: Stack, sensor: str) -> Series:
+    found = [series for series in stack.series.values() if series.sensor == sensor]
+    if len(found) != 1:
+        raise CubemapError(
+            f"fusion: mcanet needs one source of {sensor}, and the job has {len(found)}. Give it "
+            f"one of {OPTICAL} and one of {RADAR} (see a source's sensor), or use fusion: stack."
+        )
+    return found[0]

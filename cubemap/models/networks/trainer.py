@@ -1,0 +1,154 @@
+"""What each trainer does: fit MCANet if the model has it, then the network, then store both."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from cubemap.cube.stack import Stack
+from cubemap.models.networks import peers
+from cubemap.models.networks.batches import Augmentation, Batches
+from cubemap.models.networks.loop import History, fit
+from cubemap.models.networks.recipes import Recipe
+from cubemap.models.networks.segmenter import ARCHITECTURE, WEIGHTS, Segmenter
+from cubemap.models.networks.steps import Fusing, Objective, Segmenting, Stepper
+from cubemap.models.networks.validation import validate
+from cubemap.runtime.storage import Folder
+from cubemap.samples.patches import LabelledBlocks, Patches
+from cubemap.sensors import RADAR
+from cubemap.window import Window
+
+PROGRESS = "progress.json"
+FEWEST_STEPS = 8
+"""An epoch of a small scene sees it more than once, so that a few epochs still learn."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """All that a trainer needs. `folder` holds the starting weights, checkpoints and the result."""
+
+    folder: Folder
+    stack: Stack
+    classes: tuple[str, ...]
+    training: LabelledBlocks
+    validation: LabelledBlocks
+    recipe: Recipe
+    fusion_recipe: Recipe
+    augmentation: Augmentation
+
+    @property
+    def steps(self) -> int:
+        """An epoch draws as many patches as cover the training labels once."""
+        patches = self.training.patches.sum() / (1 - self.recipe.patch_overlap) ** 2
+        covering = max(round(patches / self.recipe.batch_size), FEWEST_STEPS)
+        return self.recipe.steps_per_epoch or covering
+
+    @property
+    def class_weights(self) -> NDArray[np.float64]:
+        counts = self.training.counts.sum(0).clip(min=1)
+        return (counts.sum() / len(counts) / counts) ** self.recipe.class_balance
+
+    def batches(self, labelled: LabelledBlocks) -> Batches:
+        draw = Patches(self.stack, labelled, self.recipe.patch).draw
+        return Batches(
+            draw, self.augmentation, self.recipe.batch_size, self.steps, self.recipe.seed
+        )
+
+
+def store_segmenter(segmenter: Segmenter, folder: Folder) -> None:
+    """The weights come last, so a folder that has them is whole."""
+    for name, content in segmenter.to_files().items():
+        folder.write(name, content)
+
+
+def stored_files(folder: Folder) -> dict[str, bytes]:
+    return {name: folder.read(name) or b"" for name in (ARCHITECTURE, WEIGHTS)}
+
+
+def train(task: Assignment, device: torch.device) -> dict[str, Any]:
+    """Store the trained weights in `task.folder / "end"`, and return what goes into the card."""
+    segmenter = Segmenter.from_files(stored_files(task.folder / "start"))
+    fusion = _fit_fusion(task, segmenter, device).curves if segmenter.fusion else {}
+    history = fit_network(task, segmenter, device)
+    if peers.rank() == 0:
+        store_segmenter(segmenter, task.folder / "end")
+    return {
+        "training": {
+            "curves": history.curves | {f"fusion_{name}": each for name, each in fusion.items()},
+            "epochs": history.epochs,
+            "best_epoch": history.best_epoch,
+            "resumed_after_epoch": history.resumed_after,
+            "steps_per_epoch": task.steps,
+            "parameters": sum(each.numel() for each in segmenter.parameters()),
+        },
+        "validation": _final_scores(task, segmenter) if task.validation else None,
+    }
+
+
+def _fit_fusion(task: Assignment, segmenter: Segmenter, device: torch.device) -> History:
+    objective = Fusing(segmenter)
+
+    @torch.no_grad()
+    def figures() -> dict[str, float]:
+        fixed = replace(task.batches(task.validation), clear_targets=True, steps=FEWEST_STEPS // 2)
+        tensors = ([torch.as_tensor(each, device=device) for each in batch] for batch in fixed(0))
+        losses = [objective(*batch).item() for batch in tensors]
+        return {"validation_loss": float(np.mean(peers.gathered(losses)))}
+
+    batches = replace(task.batches(task.training), clear_targets=True)
+    return _fit(task, "MCANet", objective, task.fusion_recipe, batches, figures, device)
+
+
+def fit_network(task: Assignment, segmenter: Segmenter, device: torch.device) -> History:
+    def figures() -> dict[str, float]:
+        scores = _scores(task, segmenter, task.stack.read)
+        return {f"validation_{name}": scores[name] for name in ("loss", "iou", "overall")}
+
+    objective = Segmenting(segmenter, torch.from_numpy(task.class_weights))
+    batches = task.batches(task.training)
+    return _fit(task, segmenter.plan.kind, objective, task.recipe, batches, figures, device)
+
+
+def _fit(
+    task: Assignment,
+    title: str,
+    objective: Objective,
+    recipe: Recipe,
+    batches: Batches,
+    figures: Any,
+    device: torch.device,
+) -> History:
+    def report(epoch: int, latest: dict[str, float]) -> None:
+        if peers.rank() == 0:
+            text = ", ".join(f"{name.replace('_', ' ')} {x:.3f}" for name, x in latest.items())
+            task.folder.write_json(PROGRESS, f"{title} epoch {epoch}/{recipe.epochs}: {text}")
+
+    stepper = Stepper(objective, recipe, recipe.epochs * task.steps, device)
+    figures = figures if task.validation else dict
+    return fit(stepper, recipe, batches, figures, task.folder / title, report)
+
+
+def _scores(task: Assignment, segmenter: Segmenter, values: Any) -> dict[str, Any]:
+    held = task.validation
+    return validate(segmenter, held.blocks, values, held.layer.read, task.classes)
+
+
+def _final_scores(task: Assignment, segmenter: Segmenter) -> dict[str, Any]:
+    scores = _scores(task, segmenter, task.stack.read)
+    scores |= {"method": "spatial blocks", "blocks": len(task.validation)}
+    sensors = [task.stack.series[each.source].sensor for each in task.stack.features]
+    if 0 < sensors.count(RADAR) < len(sensors):
+        shuffled = partial(_with_shuffled, task.stack, np.equal(sensors, RADAR))
+        scores["iou_with_shuffled_radar"] = _scores(task, segmenter, shuffled)["iou"]
+    return scores
+
+
+def _with_shuffled(stack: Stack, features: NDArray[np.bool_], window: Window) -> NDArray[Any]:
+    """The window's values, with the pixels of `features` in a random order."""
+    values = stack.read(window)
+    pixels = values.reshape(len(values), -1)
+    pixels[features] = np.random.default_rng(0).permutation(pixels[features], axis=1)
+    return values

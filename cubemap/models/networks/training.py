@@ -1,0 +1,181 @@
+"""From a job's settings, cube and labels to a trained network."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from cubemap.cube.encoding import as_float
+from cubemap.errors import CubemapError
+from cubemap.models.contract import Trained
+from cubemap.models.networks import features
+from cubemap.models.networks.architecture import Architecture, Pairing
+from cubemap.models.networks.batches import Augmentation
+from cubemap.models.networks.launch import RESULT, run_trainers
+from cubemap.models.networks.recipes import choose_recipe, fusion_recipe
+from cubemap.models.networks.segmenter import WEIGHTS, Scaling, Segmenter
+from cubemap.models.networks.trainer import Assignment, store_segmenter, stored_files
+from cubemap.runtime.progress import say
+from cubemap.samples.patches import LabelledBlocks, Patches, hold_out, store_labels
+
+if TYPE_CHECKING:
+    from cubemap.cube.layers import Versions
+    from cubemap.cube.stack import Stack
+    from cubemap.job.networks import NetworkSettings
+    from cubemap.job.schema import Resources
+    from cubemap.runtime.runner import Runner
+    from cubemap.runtime.storage import Folder
+    from cubemap.samples.labels import Labels
+
+SCALING_PATCHES = 64
+SCALING_PIXELS_A_PATCH = 1024
+
+
+def train_network(
+    runner: Runner,
+    settings: NetworkSettings,
+    resources: Resources,
+    stack: Stack,
+    versions: Versions,
+    labels: Labels,
+    fingerprint: str,
+) -> Trained:
+    """Train, or resume the training of the same `fingerprint`."""
+    stack = features.choose_features(stack, settings.dates)
+    pairing, warnings = features.pair_dates(stack) if settings.fusion == "mcanet" else (None, [])
+    task = assign(runner, settings, stack, versions, labels, fingerprint)
+    plan = _architecture(settings, task, pairing)
+    result = task.folder.read_json(RESULT)
+    if result is None:
+        _store_start(task, plan)
+        say(
+            f"train: {plan.kind} on {plan.features} features, up to {task.recipe.epochs} epochs "
+            f"of {task.steps} batches of {task.recipe.batch_size} patches of {plan.patch} pixels"
+        )
+        result = run_trainers(task, runner.cluster, resources.gpus, f"cubemap-{fingerprint}")
+    _keep_only(runner.work / "network", f"{fingerprint}/end/", f"{fingerprint}/{RESULT}")
+    blocks = {"size": task.training.size, "training": len(task.training)}
+    described = {"recipe": asdict(task.recipe), "blocks": blocks}
+    return Trained(
+        files=stored_files(task.folder / "end"),
+        features=stack.features,
+        training=result["training"] | described,
+        validation=result["validation"],
+        warnings=[*warnings, *_warnings(settings, task, plan, result["training"]["trainers"])],
+    )
+
+
+def assign(
+    runner: Runner,
+    settings: NetworkSettings,
+    stack: Stack,
+    versions: Versions,
+    labels: Labels,
+    fingerprint: str,
+) -> Assignment:
+    """Settle the recipe, store the labels and split them."""
+    recipe = choose_recipe(settings.kind, settings.recipe, settings.model_dump())
+    if settings.patch is None:
+        whole_grid = -(-max(stack.grid.window.shape) // 32) * 32
+        recipe = replace(recipe, patch=min(recipe.patch, max(whole_grid, 64)))
+    labelled = store_labels(runner, labels, stack, versions, recipe.patch)
+    _check_classes(labelled, labels.classes)
+    held = hold_out(labelled.counts, recipe.validation_share, recipe.seed)
+    cloudy = features.optical_dates(stack) if settings.cloud_augmentation else []
+    return Assignment(
+        folder=runner.work / "network" / fingerprint,
+        stack=stack,
+        classes=labels.classes,
+        training=labelled.take(~held),
+        validation=labelled.take(held),
+        recipe=recipe,
+        fusion_recipe=fusion_recipe(recipe, settings.recipe, settings.fusion_epochs),
+        augmentation=Augmentation(recipe.jitter, features.colour_features(stack), cloudy),
+    )
+
+
+def fit_scaling(scaling: Scaling, task: Assignment) -> None:
+    """From a seeded sample of training patches. A band has one scale for all its dates."""
+    patches = Patches(task.stack, task.training, task.recipe.patch)
+    random, drawn = np.random.default_rng(task.recipe.seed), []
+    for _ in range(SCALING_PATCHES):
+        pixels = patches.draw(random)[0].reshape(len(task.stack.features), -1)
+        drawn.append(as_float(random.choice(pixels, SCALING_PIXELS_A_PATCH, axis=1)))
+    sample = np.concatenate(drawn, axis=1)
+    bands: dict[tuple[str, str], list[int]] = {}
+    for index, feature in enumerate(task.stack.features):
+        bands.setdefault((feature.source, feature.band), []).append(index)
+    for dates in bands.values():
+        scaling.fit(dates, sample[dates])
+
+
+def _architecture(
+    settings: NetworkSettings, task: Assignment, pairing: Pairing | None
+) -> Architecture:
+    without = settings.switched_off
+    if settings.refiner is None and len(task.classes) > 2:
+        without += ("refiner",)
+    return Architecture(
+        kind=settings.kind,
+        features=len(task.stack.features),
+        classes=len(task.classes),
+        patch=task.recipe.patch,
+        overlap=settings.overlap,
+        encoder=task.recipe.encoder,
+        refiner_encoder=task.recipe.refiner_encoder or task.recipe.encoder,
+        width=settings.width,
+        without=without,
+        pairing=pairing,
+    )
+
+
+def _store_start(task: Assignment, plan: Architecture) -> None:
+    """Pretrained weights are fetched here, once, so that trainers need no model hub."""
+    if (task.folder / "start").version(WEIGHTS) is None:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(task.recipe.seed)
+            segmenter = Segmenter(plan, task.recipe.weights)
+        fit_scaling(segmenter.scaling, task)
+        store_segmenter(segmenter, task.folder / "start")
+
+
+def _keep_only(folder: Folder, *prefixes: str) -> None:
+    for name in folder.names():
+        if not name.startswith(prefixes):
+            folder.delete(name)
+
+
+def _check_classes(labelled: LabelledBlocks, classes: tuple[str, ...]) -> None:
+    usable = [name for name, n in zip(classes, labelled.counts.sum(0), strict=True) if n]
+    if len(usable) < 2:
+        raise CubemapError(
+            f"A network needs two classes with labels on observed pixels, and has {usable}. "
+            "Check that the labels lie on the images, and that model.dates are not all cloud."
+        )
+
+
+def _warnings(
+    settings: NetworkSettings, task: Assignment, plan: Architecture, trainers: list[dict]
+) -> list[str]:
+    def absent(labelled: LabelledBlocks) -> str:
+        return ", ".join(np.array(task.classes)[labelled.counts.sum(0) == 0])
+
+    validates = task.recipe.validation_share > 0
+    texts = {
+        f"No observed pixel is labelled {absent(task.training)}, so the map will not show it.": (
+            absent(task.training)
+        ),
+        f"The labels of {absent(task.validation)} lie in too few blocks to hold any out, so "
+        "validation does not cover them.": validates and absent(task.validation),
+        f"The refiner is binary, so it is left out for these {plan.classes} classes.": (
+            plan.kind == "cascade-deeplab" and settings.refiner is None and not plan.has("refiner")
+        ),
+        "Trainers were given GPUs that torch cannot use, and trained on CPUs. Install a CUDA "
+        "build of torch that suits the driver.": any(
+            each["gpus"] and each["device"] == "cpu" for each in trainers
+        ),
+    }
+    return [text for text, applies in texts.items() if applies]

@@ -1,0 +1,135 @@
+"""Labelled patches for a network: blocks are split first, and patches are cut from one side."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cubemap.cube.layers import Layer, Versions, open_layer
+from cubemap.cube.stack import Stack
+from cubemap.runtime.engines import Unit
+from cubemap.runtime.fingerprints import fingerprint
+from cubemap.runtime.runner import Runner
+from cubemap.samples.gaps import too_sparse
+from cubemap.sensors import NO_CLASS
+from cubemap.window import Window
+
+if TYPE_CHECKING:
+    from cubemap.samples.labels import Labels
+
+STEP = "labels"
+FEWEST_BLOCKS = 10
+SMALLEST_BLOCK = 32
+MOST_VALIDATION_BLOCKS = 256
+"""Every epoch is scored on all of them, and more would cost time without steadying the score."""
+
+
+@dataclass(frozen=True)
+class LabelledBlocks:
+    """Squares of `size` pixels that hold labels, which are stored in `layer`.
+
+    `counts` is (block, class) pixels. `patches` is how many patches cover each block's labels.
+    """
+
+    layer: Layer
+    size: int
+    blocks: tuple[Window, ...]
+    counts: NDArray[np.int64]
+    patches: NDArray[np.float64]
+
+    def __len__(self) -> int:
+        return len(self.blocks)
+
+    def take(self, which: NDArray[np.bool_]) -> LabelledBlocks:
+        blocks = tuple(self.blocks[index] for index in np.flatnonzero(which))
+        return LabelledBlocks(
+            self.layer, self.size, blocks, self.counts[which], self.patches[which]
+        )
+
+
+def store_labels(
+    runner: Runner, labels: Labels, stack: Stack, versions: Versions, patch: int
+) -> LabelledBlocks:
+    """Burn the labels where trainers can read them, less those on pixels that lack a source."""
+    size = 2 * patch
+    while len(blocks := labels.blocks(size)) < FEWEST_BLOCKS and size >= 2 * SMALLEST_BLOCK:
+        size //= 2
+    layer = open_layer(runner, STEP, "labels", stack.grid, "uint8", NO_CLASS, chunk=size)
+    given = fingerprint(labels.version, stack.features, patch)
+    units = [Unit(each.name, fingerprint(given, each, versions.of(each)), each) for each in blocks]
+    work = partial(_store_block, labels, stack, layer, min(size, patch))
+    counts, areas = zip(*runner.map(STEP, work, units).values(), strict=True)
+    found = LabelledBlocks(layer, size, tuple(blocks), np.array(counts), np.array(areas) / patch**2)
+    return found.take(found.patches > 0)
+
+
+def _store_block(
+    labels: Labels, stack: Stack, layer: Layer, square: int, block: Window
+) -> tuple[list[int], int]:
+    """The pixels of each class, and the area of the squares that hold any."""
+    classes = labels.burn(block)
+    classes[too_sparse(stack.read(block), stack.features)] = NO_CLASS
+    layer.write(block, classes)
+    known = classes != NO_CLASS
+    squares = Window(0, 0, *block.shape).squares(square)
+    area = sum(known[each.slices].size for each in squares if known[each.slices].any())
+    return np.bincount(classes[known], minlength=len(labels.classes)).tolist(), area
+
+
+def hold_out(counts: NDArray[np.int64], share: float, seed: int) -> NDArray[np.bool_]:
+    """Which blocks of (block, class) `counts` validate: near `share` of each class's pixels.
+
+    Training keeps at least half of every class.
+    """
+    parts = counts[:, counts.any(0)] / counts.sum(0)[counts.any(0)]
+    held, taken = np.zeros(len(counts), bool), np.zeros(parts.shape[1])
+    for block in np.random.default_rng(seed).permutation(len(counts)) if share else ():
+        after = taken + parts[block]
+        is_nearer = np.sum((after - share) ** 2) < np.sum((taken - share) ** 2)
+        adds_a_class = np.any((taken == 0) & (after > 0))
+        has_room = held.sum() < MOST_VALIDATION_BLOCKS
+        if after.max() <= 0.5 and ((is_nearer and has_room) or adds_a_class):
+            held[block], taken = True, after
+    return held
+
+
+class Patches:
+    """Reads patches from the cube. Every label outside `labelled`'s blocks is withheld."""
+
+    def __init__(self, stack: Stack, labelled: LabelledBlocks, size: int) -> None:
+        self.stack, self.labelled, self.size = stack, labelled, size
+        self._blocks = {(block.row, block.col): block for block in labelled.blocks}
+        self._chances = labelled.patches / labelled.patches.sum()
+        self._read_block = lru_cache(maxsize=256)(labelled.layer.read)
+
+    def labels(self, window: Window) -> NDArray[np.uint8]:
+        classes = np.full(window.shape, NO_CLASS, np.uint8)
+        for square in window.squares(self.labelled.size):
+            if block := self._blocks.get((square.row, square.col)):
+                shared = block & window
+                classes[shared.within(window)] = self._read_block(block)[shared.within(block)]
+        return classes
+
+    def draw(self, random: np.random.Generator) -> tuple[NDArray[Any], NDArray[np.uint8]]:
+        """A patch that holds a random labelled pixel: stored (feature, y, x), and its labels."""
+        window = self.place(random)
+        return self.stack.read(window), self.labels(window)
+
+    def place(self, random: np.random.Generator) -> Window:
+        block = self.labelled.blocks[random.choice(len(self._chances), p=self._chances)]
+        pixels = np.argwhere(self._read_block(block) != NO_CLASS)
+        row, col = map(int, pixels[random.integers(len(pixels))] + (block.row, block.col))
+        near = Window(row, col, 1, 1).padded(self.size - 1)
+        known = self.labels(near) != NO_CLASS
+        down, across = (self._offset(known.any(axis), random) for axis in (1, 0))
+        return Window(near.row + down, near.col + across, self.size, self.size)
+
+    def _offset(self, known: NDArray[np.bool_], random: np.random.Generator) -> int:
+        """A random start along one axis, moved in where the patch would overhang the labels."""
+        found = np.flatnonzero(known)
+        low, high = sorted([found[0], found[-1] + 1 - self.size])
+        return int(np.clip(random.integers(self.size), low, high))
