@@ -6,9 +6,8 @@ from cubemap.errors import CubemapError, suggestion
 from cubemap.inputs.classes import match_classes
 from cubemap.job.parcels import ParcelSettings
 from cubemap.models.bundle import Model
+from cubemap.models.parcel_forest import TREES_FILE
 
-PARCEL_FOREST_FILE = "parcel_forest.npz"
-STEPS_FILE = "parcel_steps.json"
 SEGMENTATION_FILE = "segmentation.json"
 
 
@@ -26,7 +25,7 @@ def target_of(settings: ParcelSettings, classes: Sequence[str]) -> int | None:
 def rule_of(settings: ParcelSettings, model: Model) -> tuple[str, str]:
     """The rule to apply, and a sentence that says why."""
     learnt = model.card.parcels or {}
-    if settings.rule == "forest" and PARCEL_FOREST_FILE not in model.files:
+    if settings.rule == "forest" and TREES_FILE not in model.files:
         raise CubemapError(
             "parcels.rule is 'forest', but the saved model has no forest for parcels. "
             "Use rule: vote, or train the model in a job with these parcels."

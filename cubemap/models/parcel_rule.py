@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +13,14 @@ from cubemap.cube.stack import Stack
 from cubemap.job.parcels import ParcelSettings, SegmentSettings
 from cubemap.models.bundle import Card
 from cubemap.models.forest.fit import fit_forest
-from cubemap.models.forest.trees import Forest
-from cubemap.models.parcel_card import PARCEL_FOREST_FILE, SEGMENTATION_FILE, STEPS_FILE, target_of
+from cubemap.models.parcel_card import SEGMENTATION_FILE, target_of
+from cubemap.models.parcel_forest import ParcelForest, with_discriminants
 from cubemap.models.segmentation import learn_segmentation
 from cubemap.runtime.progress import say
 from cubemap.runtime.runner import Runner
 from cubemap.samples.pixels import Samples
 from cubemap.samples.splits import splits
+from cubemap.segment.components import fit_discriminants, next_dates
 from cubemap.segment.labelled import Surroundings, read_surroundings
 from cubemap.segment.means import float_steps
 from cubemap.segment.supplied import Supplied, place_parcels
@@ -62,14 +62,14 @@ def learn_parcel_rule(
         outlines = place_parcels(runner, supplied, stack.grid).outlines
     steps, places = float_steps(samples.values), (samples.rows, samples.cols)
     around = read_surroundings(runner, outlines, stack, versions, steps, places)
-    trial = Trial(samples, around, len(card.classes), card.settings["seed"], target)
+    follows = next_dates(stack.features)
+    trial = Trial(samples, around, follows, steps, len(card.classes), card.settings["seed"], target)
     validation = None if held_out is None else trial.validate(folds)
     rule, reason = choose_rule(validation)
     if settings.rule == "forest":
         rule, reason = "forest", "The job asks for it."
     say(f"train: the rule for parcels is the {rule}. {reason}")
-    files[PARCEL_FOREST_FILE] = trial.parcel_forest(np.ones(len(samples), bool), TREES).to_bytes()
-    files[STEPS_FILE] = json.dumps(steps.tolist()).encode()
+    files |= trial.parcel_forest(np.ones(len(samples), bool), TREES).to_files()
     return learnt | {"rule": rule, "reason": reason, "validation": validation}, files
 
 
@@ -90,6 +90,8 @@ def choose_rule(validation: dict[str, Any] | None) -> tuple[str, str]:
 class Trial:
     samples: Samples
     around: Surroundings
+    follows: NDArray[np.bool_]
+    steps: NDArray[np.float64]
     n_classes: int
     seed: int
     target: int | None
@@ -106,7 +108,7 @@ class Trial:
             test = test & polled
             train = train & ~np.isin(parcel, parcel[test])
             if train.any() and test.any():
-                means = np.ascontiguousarray(self.around.means[parcel[test]].T)
+                means = self.around.means[parcel[test]].T
                 forest = self.parcel_forest(train, TRIAL_TREES)
                 answers[0, test] = self._vote(train, parcel[test])
                 answers[1, test] = forest.probabilities(means).argmax(axis=0)
@@ -117,21 +119,24 @@ class Trial:
         vote, forest = np.average(right, 1, samples.weights[tested]).round(4).tolist()
         return {"vote": vote, "forest": forest, "labels": len(np.unique(samples.groups[tested]))}
 
-    def parcel_forest(self, train: NDArray[np.bool_], trees: int) -> Forest:
+    def parcel_forest(self, train: NDArray[np.bool_], trees: int) -> ParcelForest:
         """Each label teaches the mean of its parcel, or its own series if it lies in none."""
         samples, parcel = self.samples.take(train), self.around.parcel[train]
         alone = parcel < 0
         pairs = parcel[~alone] * self.n_classes + samples.classes[~alone]
         pairs, pair = np.unique(pairs, return_inverse=True)
         parcels, classes = np.divmod(pairs, self.n_classes)
-        return fit_forest(
-            np.concatenate([self.around.means[parcels], samples.values[alone]]),
-            np.concatenate([classes, samples.classes[alone]]),
-            np.concatenate([np.bincount(pair, samples.weights[~alone]), samples.weights[alone]]),
-            n_classes=self.n_classes,
-            trees=trees,
-            seed=self.seed,
+        means = np.concatenate([self.around.means[parcels], samples.values[alone]])
+        classes = np.concatenate([classes, samples.classes[alone]])
+        weights = np.concatenate(
+            [np.bincount(pair, samples.weights[~alone]), samples.weights[alone]]
         )
+        along = fit_discriminants(means, classes, self.follows)
+        values = with_discriminants(means.T, along).T
+        forest = fit_forest(
+            values, classes, weights, n_classes=self.n_classes, trees=trees, seed=self.seed
+        )
+        return ParcelForest(forest, along, self.steps)
 
     def _vote(self, train: NDArray[np.bool_], parcels: NDArray[np.int64]) -> NDArray[np.uint8]:
         """The class that each parcel's voters elect, each classified by a forest on `train`."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,7 +19,13 @@ from cubemap.models.bundle import Card
 from cubemap.runtime.runner import Runner
 from cubemap.samples.gaps import too_sparse
 from cubemap.segment.blocks import segment_region
-from cubemap.segment.components import Projection, fit_components, fit_features, near_pairs
+from cubemap.segment.components import (
+    Projection,
+    fit_components,
+    fit_features,
+    near_pairs,
+    next_dates,
+)
 from cubemap.segment.outlines import Outlines
 from cubemap.segment.scale import choose_scale
 from cubemap.segment.segmenter import Segmenter
@@ -54,7 +59,7 @@ class Segmentation:
         return self.settings.model_dump() | found | ({"dates": self.dates} if self.dates else {})
 
     def to_json(self) -> dict[str, Any]:
-        return self.describe() | {key: each.tolist() for key, each in vars(self.projection).items()}
+        return self.describe() | self.projection.to_json()
 
     def to_bytes(self) -> bytes:
         return json.dumps(self.to_json()).encode()
@@ -62,8 +67,7 @@ class Segmentation:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Segmentation:
         settings = SegmentSettings(**{key: stored[key] for key in SegmentSettings.model_fields})
-        centre, weights = (np.array(stored[key], np.float32) for key in ("centre", "weights"))
-        projection = Projection(centre, np.array(stored["follows"], bool), weights)
+        projection = Projection.from_json(stored)
         return cls(settings, projection, stored["scale_from"], stored.get("dates", []))
 
 
@@ -71,14 +75,12 @@ def learn_segmentation(
     settings: SegmentSettings, stack: Stack, card: Card, samples: Samples | None = None
 ) -> Segmentation:
     windows, valid = _sample_windows(stack, _Mappable.of(card), samples)
-    pairs = near_pairs(windows, valid)
-    if pairs.shape[1] < 2:
+    if not windows or (pairs := near_pairs(windows, valid)).shape[1] < 2:
         raise CubemapError(
             "The region has too few mapped pixels side by side to find parcels in. "
             "Remove parcels from the job, or supply them with parcels: {path: ...}."
         )
-    bands = [(feature.source, feature.band) for feature in card.features]
-    follows = np.array([False, *(before == after for before, after in pairwise(bands))])
+    follows = next_dates(card.features)
     dates = important_dates(card) if settings.layers == "dates" else {}
     if dates:
         dated = {name for name, source in card.sources.items() if source.timeline}

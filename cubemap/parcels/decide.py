@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cubemap.cube.layers import Layer
-from cubemap.models.forest.trees import Forest
+from cubemap.models.parcel_forest import ParcelForest
 from cubemap.runtime.storage import Folder
 from cubemap.segment.means import Sums
 from cubemap.segment.outlines import Group, Shapes, read_arrays, read_shapes, write_arrays
@@ -34,7 +34,7 @@ class Decider:
     target: int | None
     verdicts: Folder
     sums: Sums | None = None
-    forest: bytes | None = None
+    forest: ParcelForest | None = None
 
     def __call__(self, task: tuple[Folder, Group, list[Window]]) -> tuple[int, int]:
         """How many parcels the group has, and how many of them get a class."""
@@ -44,7 +44,7 @@ class Decider:
         votes, mapped = tally[0], tally[0].sum(axis=1)
         if self.sums and self.forest:
             means = self.sums.means(group, tiles, len(shapes.ids))
-            percent = 100 * Forest.from_bytes(self.forest).probabilities(means).T
+            percent = 100 * self.forest.probabilities(means).T
             winner = np.where(mapped > 0, percent.argmax(axis=1), NO_CLASS)
         else:
             percent = tally[1] / mapped.clip(1)[:, None]

@@ -19,12 +19,11 @@ from cubemap.grid import Grid
 from cubemap.job.parcels import ParcelSettings, SegmentSettings
 from cubemap.models.bundle import Model
 from cubemap.models.parcel_card import (
-    PARCEL_FOREST_FILE,
     SEGMENTATION_FILE,
-    STEPS_FILE,
     rule_of,
     target_of,
 )
+from cubemap.models.parcel_forest import ParcelForest
 from cubemap.models.segmentation import Segmentation, learn_segmentation
 from cubemap.parcels.decide import Decider
 from cubemap.parcels.files import write_geopackage, write_geoparquet
@@ -96,9 +95,9 @@ def make_parcels(
     else:
         found = _segments(runner, settings, model, stack, versions)
     if rule == "forest":
-        steps = np.array(json.loads(model.files[STEPS_FILE]))
-        sums = sum_series(runner, "means", found.outlines, stack, versions, steps)
-        decider = replace(decider, sums=sums, forest=model.files[PARCEL_FOREST_FILE])
+        forest = ParcelForest.from_files(model.files)
+        sums = sum_series(runner, "means", found.outlines, stack, versions, forest.steps)
+        decider = replace(decider, sums=sums, forest=forest)
     decided = _decide(runner, decider, found.outlines, versions, pixels)
 
     summary = {"kind": settings.kind, "rule": rule, "reason": reason} | found.summary

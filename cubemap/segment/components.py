@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from cubemap.cube.encoding import as_float
+from cubemap.cube.stack import Feature
 from cubemap.sensors import MISSING
 
 COMPONENTS = 6
@@ -25,6 +27,7 @@ PAIRS = 20_000
 WITHIN_FIELDS = 0.7
 """The share of pairs, the most alike, that are taken to lie in one field."""
 NOISE_FLOOR = 1e-4
+SHRINKAGE = 0.1
 STRETCH = 512
 
 Values = NDArray[np.float32]
@@ -46,7 +49,25 @@ class Projection:
         """(y, x, layer) from stored (feature, y, x). The window does not change a pixel."""
         pixels = np.ascontiguousarray(stored.reshape(len(stored), -1))
         layers = _project(pixels, self.centre, self.follows, self.weights)
-        return layers.reshape(*stored.shape[1:], -1)
+        return layers.reshape(*stored.shape[1:], len(self.weights))
+
+    def then(self, mix: NDArray[np.float64]) -> Projection:
+        """The projection whose layers are `mix` (layer, old layer) @ this one's."""
+        return replace(self, weights=(mix @ self.weights).astype(np.float32, order="C"))
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: array.tolist() for name, array in vars(self).items()}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Projection:
+        centre, weights = (np.array(stored[key], np.float32) for key in ("centre", "weights"))
+        return cls(centre, np.array(stored["follows"], bool), weights)
+
+
+def next_dates(features: Sequence[Feature]) -> NDArray[np.bool_]:
+    """A projection's `follows`."""
+    bands = [(feature.source, feature.band) for feature in features]
+    return np.array([False, *(before == after for before, after in pairwise(bands))])
 
 
 def near_pairs(windows: Sequence[NDArray[Any]], valid: Sequence[NDArray[np.bool_]]) -> Values:
@@ -74,16 +95,29 @@ def fit_components(
     variances, axes = np.linalg.eigh(signal)
     axes = axes[:, -COMPONENTS:] / np.sqrt(variances[-COMPONENTS:].clip(0) + NOISE_FLOOR)
     noises, turns = np.linalg.eigh(_noise((first - second) @ axes))
-    mix = (axes @ turns / np.sqrt(noises)).T
-    return replace(standard, weights=(mix @ standard.weights).astype(np.float32, order="C"))
+    return standard.then((axes @ turns / np.sqrt(noises)).T)
 
 
 def fit_features(pairs: Values, follows: NDArray[np.bool_], chosen: list[int]) -> Projection:
     """The `chosen` features as they are, each in units of its noise."""
     standard = _standardiser(pairs[0], follows)
     noise = _noise((standard(pairs[0].T) - standard(pairs[1].T))[:, chosen].astype(np.float64))
-    weights = standard.weights[chosen] / np.sqrt(noise.diagonal())[:, None]
-    return replace(standard, weights=weights.astype(np.float32))
+    return standard.then(np.eye(len(follows))[chosen] / np.sqrt(noise.diagonal())[:, None])
+
+
+def fit_discriminants(
+    values: Values, classes: NDArray[np.int64], follows: NDArray[np.bool_]
+) -> Projection:
+    """Fisher's linear discriminants of (n, feature) `values`: one less than there are classes."""
+    from scipy.linalg import eigh
+
+    standard, (present, own) = _standardiser(values, follows), np.unique_inverse(classes)
+    rows = standard(values.T).astype(np.float64)
+    centres = np.array([rows[own == each].mean(axis=0) for each in range(len(present))])
+    within = _covariance(rows - centres[own])
+    within += (SHRINKAGE * within.diagonal().mean() + NOISE_FLOOR) * np.eye(len(within))
+    _, axes = eigh(_covariance(centres), within)
+    return standard.then(axes[:, -max(len(present) - 1, 1) :].T)
 
 
 def _standardiser(values: Values, follows: NDArray[np.bool_]) -> Projection:

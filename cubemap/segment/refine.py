@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from cubemap.segment.merge import BOTTOM, LEFT, MEANS, RIGHT, TOP, Labels, Regions, describe
 
 SWEEPS = 4
-PULL = 1.5
+PULL = 2.0
 """What each of a pixel's eight neighbours is worth, in squared units of the layers' noise."""
 
 

@@ -31,7 +31,7 @@ def choose_scale(
     freedom = sum(map(np.count_nonzero, valid)) - counts
     last = max(np.count_nonzero(squares <= MOST_VARIANCE * freedom) - 1, 1)
     slopes = (-np.diff(np.log(counts)) / np.diff(np.log(SCALES)))[:last]
-    level = (step for step in range(slopes.argmax(), last) if slopes[step] <= LEVEL)
+    level = (step + 1 for step in range(slopes.argmax(), last) if slopes[step] <= LEVEL)
     return float(SCALES[next(level, last)])
 
 

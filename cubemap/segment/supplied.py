@@ -51,7 +51,7 @@ class Supplied:
     def checked(cls, file: VectorFile) -> Supplied:
         """Refuse a file that does not open, or that holds no polygon."""
         batches = read_batches(file, BATCH_ROWS)
-        if not any(shapely.get_dimensions(shapes).max(initial=0) == 2 for _, shapes in batches):
+        if not any((shapely.get_dimensions(shapes) == 2).any() for _, shapes in batches):
             raise CubemapError(
                 f"{file.path} holds no polygons, so it has no parcels. Give a file of field "
                 "outlines, or find them in the imagery with parcels: {method: multiresolution}."
