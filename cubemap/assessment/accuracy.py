@@ -126,7 +126,7 @@ def _choose_design(
     """Strata stored with the sample win over a declared design."""
     used, strata = kept & (mapped >= 0), reference.strata
     on_map = mapped[used], truth[used], mapped_ha
-    stored = [] if reference.stratum is None else reference.stratum
+    stored = [] if reference.stratum is None else list(reference.stratum)
     follows_map = not len(stored) or (np.array(match_classes(stored, names)) == mapped)[kept].all()
     by_class = "Stratified random sample, with the map's classes as strata (Olofsson et al. 2014)."
     if strata and follows_map and strata.are_classes(names, mapped_ha):

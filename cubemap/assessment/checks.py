@@ -72,19 +72,26 @@ def _in_pixels(shapes: GeoSeries | None, geobox: GeoBox) -> Shapes:
         # A straight edge bends in another CRS, so it gets a vertex about every 500 m.
         shapes = shapes.segmentize(0.005 if shapes.crs.is_geographic else 500)
         shapes = shapes.to_crs(geobox.crs.proj)
-    middle = (geobox.transform @ (geobox.width / 2, geobox.height / 2))[0]
-    wraps = geobox.crs.geographic and geobox.boundingbox.span_x < 180
+    finite = np.isfinite(shapes.bounds.to_numpy()).all(axis=1)
+    moved = shapes.to_numpy()[finite]
+    if geobox.crs.geographic:
+        moved = _around(moved, (geobox.transform @ (geobox.width / 2, geobox.height / 2))[0])
+    placed = np.full(len(shapes), shapely.Point(-9, -9))
+    # Rounding keeps a point on a pixel's edge from slipping into its neighbour.
+    placed[finite] = shapely.transform(
+        moved, lambda points: np.column_stack(~geobox.transform @ tuple(points.T)).round(6)
+    )
+    return placed
 
-    def move(points: NDArray[np.float64]) -> NDArray[np.float64]:
-        x, y = points.T
-        if wraps:  # The map may run past the date line.
-            x = x - 360 * np.round((x - middle) / 360)
-        # Rounding keeps a point on a pixel's edge from slipping into its neighbour.
-        return np.column_stack(~geobox.transform @ (x, y)).round(6)
 
-    with np.errstate(invalid="ignore"):
-        finite = np.isfinite(shapes.bounds.to_numpy()).all(axis=1)
-        return np.where(finite, shapely.transform(shapes.to_numpy(), move), shapely.Point(-9, -9))
+def _around(shapes: Shapes, longitude: float) -> Shapes:
+    """Longitudes within 180 degrees of a map that may run past the date line.
+
+    A shape on the far side of the Earth would be torn in two, and stays as it is.
+    """
+    wrapped = shapely.transform(shapes, lambda p: p - np.round((p - longitude) / 360) * [360, 0])
+    west, _, east, _ = shapely.bounds(wrapped).T
+    return np.where(east - west < 180, wrapped, shapes)
 
 
 def _anchors(shapes: Shapes) -> NDArray[np.int64]:

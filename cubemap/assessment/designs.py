@@ -63,7 +63,7 @@ def simple_random(mapped: Indices, truth: Indices, mapped_ha: Floats) -> Sample:
         mapped=mapped,
         truth=truth,
         stratum=stratum[mapped],
-        stratum_ha=np.bincount(stratum, mapped_ha, len(counts)),
+        stratum_ha=np.bincount(stratum, mapped_ha, len(counts)).astype(float),
         mapped_ha=mapped_ha,
         unsampled_ha=np.zeros(len(counts)),
         unknown_ha=mapped_ha.sum() * (len(mapped) < 2),

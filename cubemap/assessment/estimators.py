@@ -85,7 +85,11 @@ class Sample:
 
     def by_stratum(self, values: NDArray[Any]) -> Floats:
         """Sums of (unit, n) values, as (stratum, n)."""
-        return (self.stratum == np.arange(len(self.counts))[:, None]).astype(float) @ values
+        return group_sums(values, self.stratum, len(self.counts))
+
+
+def group_sums(values: NDArray[Any], groups: NDArray[np.int64], n_groups: int) -> Floats:
+    return np.column_stack([np.bincount(groups, column, n_groups) for column in values.T])
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ class MapEstimates:
 
 def estimate_map(sample: Sample) -> MapEstimates:
     mapped, true = sample.flags(sample.mapped), sample.flags(sample.truth)
-    on_map, right = mapped.any(axis=1, keepdims=True), mapped & true
+    on_map, right = sample.mapped[:, None] >= 0, mapped & true
     total, areas = sample.mapped_ha.sum(), sample.matrix.sum(axis=0)
     unknown = sample.unknown_ha
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -106,7 +110,7 @@ def estimate_map(sample: Sample) -> MapEstimates:
         margin = _ratio(sample, true, on_map)[1] * sample.weights.sum()
         below, above = np.hypot(margin, overcount) + unknown, np.hypot(margin, omitted) + unknown
         return MapEstimates(
-            overall=_accuracy(sample, right.any(axis=1, keepdims=True), on_map, unknown / total),
+            overall=_accuracy(sample, right.sum(axis=1)[:, None] > 0, on_map, unknown / total),
             users=_accuracy(sample, right, mapped),
             producers=_producers(sample, right, true, omitted + unknown),
             area_ha=Estimates.around(areas, below, above, total),

@@ -196,8 +196,7 @@ def _extent(part: GeoBox, onto: GeoBox) -> Window:
     """The pixels of `onto` that `part` may reach."""
     if offset := _offset(part, onto):
         return Window(*offset, part.height, part.width)
-    x, y = part.transform @ np.meshgrid([0, part.width], [0, part.height])
-    bounds = transform_bounds(str(part.crs), str(onto.crs), x.min(), y.min(), x.max(), y.max())
+    bounds = transform_bounds(str(part.crs), str(onto.crs), *part.extent.geom.bounds)
     if not np.isfinite(bounds).all() or bounds[0] > bounds[2]:
         return Window(0, 0, onto.height, onto.width)
     cols, rows = ~onto.transform @ np.meshgrid(bounds[::2], bounds[1::2])

@@ -61,7 +61,7 @@ def _pixel_vs_parcel(runner: Runner, placed: Placed, final: Tally, pixels: Class
 
     assert placed.checks.reference is not None
     truth = np.array(match_classes(placed.checks.reference.units["label"], pixels.names))
-    before = _tally(runner, "assess-pixels", placed.overlay, pixels).unit_classes
+    before = _tally(runner, "pixel-map", placed.overlay, pixels).unit_classes
     both = (before >= 0) & (final.unit_classes >= 0) & ~placed.in_training
     right = (before == truth)[both], (final.unit_classes == truth)[both]
     return {"pixel_vs_parcel": compare_maps(*right)} if both.any() else {}

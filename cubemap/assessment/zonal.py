@@ -8,7 +8,7 @@ errors are unlike the region's. Raking then makes the table add up both ways.
 import numpy as np
 from numpy.typing import NDArray
 
-from cubemap.assessment.estimators import Estimates, Floats, Sample, Z
+from cubemap.assessment.estimators import Estimates, Floats, Sample, Z, group_sums
 
 UNITS_FOR_AN_INTERVAL = 30
 _PRIOR_ERRORS = 3
@@ -28,7 +28,7 @@ def estimate_zones(sample: Sample, zone: NDArray[np.int64], mapped_ha: Floats) -
     residuals = sample.weights[:, None] * (
         sample.flags(sample.truth) - rates[sample.mapped * on_map]
     )
-    expected, departures = mapped_ha @ rates, _by_zone(residuals, zone, len(land))
+    expected, departures = mapped_ha @ rates, group_sums(residuals, zone, len(land))
     if land[~enough].any():  # Thin zones share what their units say together.
         trust = min(counts[~enough].sum() / UNITS_FOR_AN_INTERVAL, 1)
         shares = land[~enough] / land[~enough].sum()
@@ -36,7 +36,7 @@ def estimate_zones(sample: Sample, zone: NDArray[np.int64], mapped_ha: Floats) -
     start = np.maximum(expected + departures, _LEAST_SHARE_OF_EXPECTED * expected)
     value = rake(start, land, sample.matrix.sum(axis=0))
 
-    seen = _by_zone(residuals**2, zone, len(land))
+    seen = group_sums(residuals**2, zone, len(land))
     foreseen = _expected_variance(sample, rates, mapped_ha, value)
     cubes, squares = (np.bincount(zone, sample.weights**power, len(land)) for power in (3, 2))
     one_error = np.divide(cubes, squares, where=enough, out=land * np.nan)[:, None] ** 2
@@ -95,10 +95,6 @@ def _unknown_ha(sample: Sample, mapped_ha: Floats) -> Floats:
     return (
         unsampled + max(sample.unknown_ha - unsampled.sum(), 0) * mapped_ha.sum(1) / mapped_ha.sum()
     )
-
-
-def _by_zone(values: Floats, zone: NDArray[np.int64], n_zones: int) -> Floats:
-    return np.column_stack([np.bincount(zone, column, n_zones) for column in values.T])
 
 
 def _quotient(top: Floats, bottom: Floats) -> Floats:

@@ -36,20 +36,22 @@ class Zones:
 def read_zones(file: ZoneFile) -> Zones:
     """Features that share a name are one zone. Zones may overlap by slivers alone."""
     labelled = read_labelled(file, file.column)
-    frame = labelled.frame[["label", "geometry"]].explode().explode()
-    frame = frame[frame.geom_type == "Polygon"]
-    if flat := sorted(set(labelled.classes) - set(frame["label"])):
+    frame = labelled.frame[["label", "geometry"]]
+    for name in frame["label"][shapely.area(frame.geometry.to_numpy()) == 0]:
         raise CubemapError(
-            f"Zone '{flat[0]}' of {file.path} is a point or a line. Give zones as polygons."
+            f"Zone '{name}' of {file.path} is a point or a line. Give zones as polygons."
         )
-    shapes = frame.dissolve("label").geometry.loc[labelled.classes]
+    shared = frame["label"].duplicated(keep=False) | (frame.geom_type == "GeometryCollection")
+    shapes = frame.drop_duplicates("label").set_index("label").geometry.loc[labelled.classes]
+    for name, parts in frame[shared].groupby("label"):
+        shapes[name] = parts.union_all().buffer(0)
     _refuse_overlaps(shapes, file.path)
     warnings = []
     if labelled.empty:
         warnings.append(
             f"{labelled.empty} zones of {file.path} have no name or no shape, and are left out."
         )
-    if repeated := sorted(set(labelled.frame["label"][labelled.frame["label"].duplicated()])):
+    if repeated := sorted(set(frame["label"][frame["label"].duplicated()])):
         warnings.append(
             f"Features of {file.path} that share a name are one zone: {', '.join(repeated[:10])}."
         )
@@ -57,13 +59,17 @@ def read_zones(file: ZoneFile) -> Zones:
 
 
 def _refuse_overlaps(zones: GeoSeries, path: str) -> None:
-    shapes = zones.to_numpy()
-    first, second = shapely.STRtree(shapes).query(shapes, "intersects")
+    unit = 111_000 if zones.crs.is_geographic else zones.crs.axis_info[0].unit_conversion_factor
+    radius, shapes = _SLIVER_METRES / 2 / unit, zones.to_numpy()
+    # Detail far finer than a sliver would only slow the intersections.
+    detail = np.minimum(radius, _SLIVER_SHARE * shapely.area(shapes) / shapely.length(shapes)) / 10
+    shapes = shapely.simplify(shapes, detail, preserve_topology=False)
+    first, second = shapely.STRtree(shapes).query(shapes)
     first, second = first[first < second], second[first < second]
     shared = shapely.intersection(shapes[first], shapes[second])
     shares = shapely.area(shared) / np.minimum(*shapely.area(shapes)[[first, second]])
-    unit = 111_000 if zones.crs.is_geographic else zones.crs.axis_info[0].unit_conversion_factor
-    wide = ~shapely.is_empty(shapely.buffer(shared, -_SLIVER_METRES / 2 / unit))
+    wide = shapely.area(shared) > np.pi * radius**2
+    wide[wide] = shapely.area(shapely.buffer(shared[wide], -radius)) > 0
     for pair in np.flatnonzero((shares > _SLIVER_SHARE) | wide):
         raise CubemapError(
             f"Zones '{zones.index[first[pair]]}' and '{zones.index[second[pair]]}' of {path} "

@@ -1,10 +1,15 @@
-"""`cubemap assess`, and the options that `sample` and `change` share with it."""
+"""`cubemap assess`, and what `sample` and `change` share with it."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
+
+from cubemap.errors import CubemapError
 
 nodata_option = click.option(
     "--nodata", type=int, help="A pixel value that is no class, besides the declared one."
@@ -44,11 +49,30 @@ def files_of(options: dict[str, Any]) -> tuple[dict[str, Any] | None, ...]:
     )
 
 
+def local_path(ctx: click.Context, option: click.Parameter, given: str) -> Path:
+    if "://" in given:
+        raise click.BadParameter(f"{given} is a URL. Give a path on this machine.")
+    return Path(given).expanduser()
+
+
+@contextmanager
+def drafts_for(folder: Path) -> Iterator[Path]:
+    """A scratch folder, whose files move to `folder` once all are written."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder, prefix=".drafts-") as scratch:
+            yield Path(scratch)
+            for draft in Path(scratch).iterdir():
+                draft.replace(folder / draft.name)
+    except OSError as error:
+        raise CubemapError(f"Writing in {folder} failed: {error}. Give another --output.") from None
+
+
 def show(result: dict[str, Any], as_json: bool, as_text: Callable[[dict[str, Any]], str]) -> None:
     for warning in result["warnings"]:
         click.echo(f"warning: {warning}", err=True)
     if as_json:
-        click.echo(json.dumps(result, indent=1, ensure_ascii=False, allow_nan=False))
+        click.echo(json.dumps(result, indent=1, ensure_ascii=False, allow_nan=False).encode())
     else:
         click.echo(as_text(result))
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from cubemap.commands.assess import check_options, files_of, show
+from cubemap.commands.assess import check_options, drafts_for, files_of, local_path, show
 from cubemap.errors import CubemapError
 
 if TYPE_CHECKING:
@@ -24,7 +23,8 @@ WHOLE_MAP = "(all)"
 @click.option(
     "-o",
     "--output",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=click.Path(file_okay=False),
+    callback=local_path,
     default="change",
     show_default=True,
     help="The folder for change.tif and change.csv.",
@@ -43,17 +43,9 @@ def command(before: str, after: str, output: Path, as_json: bool, **options: Any
 
     maps = Transitions(before, after, options["nodata"])
     change = measure_change(maps, _read_checks(maps, options))
-    output = output.expanduser()
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=output, prefix=".change-") as scratch:
-            _write_map(maps, change.listed, Path(scratch, "change.tif"))
-            _write_table(change.summary, Path(scratch, "change.csv"))
-            (output / "change.tif.aux.xml").unlink(missing_ok=True)
-            for path in Path(scratch).iterdir():
-                path.replace(output / path.name)
-    except OSError as error:
-        raise CubemapError(f"{output} cannot be written: {error}. Give another --output.") from None
+    with drafts_for(output) as drafts:
+        _write_map(maps, change.listed, drafts / "change.tif")
+        _write_table(change.summary, drafts / "change.csv")
     show(change.summary, as_json, change_text)
 
 
@@ -68,7 +60,7 @@ def _read_checks(maps: Transitions, options: dict[str, Any]) -> Checks:
     file = describe_file(ReferenceFile, "reference", reference, **first_year)
     zone_file = describe_file(ZoneFile, "zones", zones, column=options["zone_column"])
     return Checks(
-        file and with_both_years(file, options["to_column"], maps),
+        with_both_years(file, options["to_column"], maps) if file else None,
         read_checks(None, zone_file).zones,
     )
 
@@ -78,18 +70,11 @@ def _write_map(maps: Transitions, listed: list[int], path: Path) -> None:
 
     from cubemap.assessment.kernels import OUTSIDE
     from cubemap.assessment.streaming import blocks_of
-    from cubemap.inputs.class_rasters import class_tags
     from cubemap.products.class_cog import writing_class_cog
-    from cubemap.products.cog import as_ranges, writing_cog
-    from cubemap.sensors import NO_CLASS
+    from cubemap.products.cog import as_ranges
 
     names = [maps.legend.names[index] for index in listed]
-    if len(names) < NO_CLASS:
-        writing = writing_class_cog(path, maps.geobox, names)
-    else:
-        writing = writing_cog(path, maps.geobox, "uint16", 2**16 - 1, overviews="mode")
-    with writing as raster:
-        raster.update_tags(**class_tags(names))
+    with writing_class_cog(path, maps.geobox, names) as raster:
         values = np.full(len(maps.legend.names) - OUTSIDE, raster.nodata, raster.dtypes[0])
         values[listed] = range(len(listed))
         for window in blocks_of(maps.geobox):

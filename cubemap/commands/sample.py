@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from cubemap.commands.assess import json_option, nodata_option, show
+from cubemap.commands.assess import drafts_for, json_option, local_path, nodata_option, show
 from cubemap.errors import CubemapError
 
 if TYPE_CHECKING:
@@ -19,7 +18,7 @@ _SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 
 def _accuracies(ctx: click.Context, option: click.Parameter, given: tuple[str]) -> dict[str, float]:
     pairs = (text.rpartition("=") for text in given)
-    return {name: _SHARE.convert(value, option, ctx) for name, _, value in pairs}
+    return {name: _SHARE(value, option, ctx) for name, _, value in pairs}
 
 
 @click.command("sample")
@@ -27,7 +26,8 @@ def _accuracies(ctx: click.Context, option: click.Parameter, given: tuple[str]) 
 @click.option(
     "-o",
     "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=click.Path(dir_okay=False),
+    callback=local_path,
     default="sample.gpkg",
     show_default=True,
     help="A new GeoPackage or CSV file.",
@@ -68,7 +68,6 @@ def command(
 
     Fill in its `label` column, then give it to `cubemap assess`.
     """
-    output = output.expanduser()
     _check_output(output)
     if precision and plan["size"]:
         raise CubemapError("--precision and --size both set the sample's size. Give one of them.")
@@ -102,14 +101,8 @@ def _check_output(output: Path) -> None:
 def _write(sample: GeoDataFrame, output: Path) -> None:
     from cubemap.products.tables import write_csv
 
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=output.parent, prefix=".sample-") as scratch:
-            draft = Path(scratch, output.name)
-            if output.suffix.lower() == ".csv":
-                write_csv(sample.drop(columns="geometry"), draft)
-            else:
-                sample.to_file(draft, layer="sample")
-            draft.replace(output)
-    except OSError as error:
-        raise CubemapError(f"{output} cannot be written: {error}. Give another --output.") from None
+    with drafts_for(output.parent) as drafts:
+        if output.suffix.lower() == ".csv":
+            write_csv(sample.drop(columns="geometry"), drafts / output.name)
+        else:
+            sample.to_file(drafts / output.name, layer="sample")

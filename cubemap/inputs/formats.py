@@ -159,8 +159,13 @@ def _text_layers(file: VectorFile) -> list[FileLayer]:
 def _workbook_layers(file: VectorFile) -> list[FileLayer]:
     from python_calamine import CalamineWorkbook
 
-    with CalamineWorkbook.from_path(file.path, load_merged_cells=False) as book:
-        sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in book.sheet_names}
+    with CalamineWorkbook.from_path(file.path) as book:
+        sheets = {
+            name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(
+                skip_empty_area=False
+            )
+            for name in book.sheet_names
+        }
     return [layer for name, rows in sheets.items() for layer in _table_layers(file, name, rows)]
 
 

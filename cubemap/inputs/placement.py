@@ -45,7 +45,7 @@ def with_crs(series: GeoSeries, file: VectorFile) -> GeoSeries:
         )
     crs = stated or given
     if crs is None or (crs.is_geographic and in_metres):
-        x, y = np.round(shapely.total_bounds(shapes)[:2], 2) if len(shapes) else (0, 0)
+        x, y = max(shapely.get_coordinates(shapes).round(2), key=np.linalg.norm, default=(0, 0))
         kind = "metres, not degrees" if in_metres else "degrees"
         raise CubemapError(
             f"{file.path} states no CRS that fits it: coordinates such as ({x}, {y}) look like "

@@ -20,6 +20,8 @@ COORDINATE_ADVICE = (
     "A table needs a header row with longitude and latitude (lon and lat), x and y, or WKT."
 )
 _HEADER_WITHIN_ROWS = 100
+_NO_COORDINATE = ("", "-", "na", "n/a", "#n/a", "nan", "null")
+_TOTALS = ("total", "totals", "sum", "合计", "总计")
 _DEGREES = (
     ("longitude", "lon", "long", "lng", "decimallongitude", "经度", "longitud", "lengtegraad"),
     ("latitude", "lat", "decimallatitude", "纬度", "latitud", "breedtegraad"),
@@ -83,12 +85,12 @@ def _named_columns(header: Header, file: VectorFile) -> dict[str, int]:
 
 
 def _is_note(cells: list[Any]) -> bool:
-    """An empty row, or a remark in the first cell alone."""
-    return all(cell is None for cell in cells[1:])
+    """An empty row, a remark in the first cell alone, or a row of totals."""
+    return all(cell is None for cell in cells[1:]) or class_key(cells[0]) in _TOTALS
 
 
 def _geometry(cells: list[Any], where: str) -> Any:
-    if all(class_name(cell) is None for cell in cells):
+    if any(class_key(cell) in _NO_COORDINATE for cell in cells):
         return None
     if len(cells) == 2:
         return shapely.Point([read_number(cell, where) for cell in cells])
@@ -99,7 +101,7 @@ def _geometry(cells: list[Any], where: str) -> Any:
 
 def read_number(cell: Any, where: str) -> float:
     """A number with a decimal point or a decimal comma. `where` starts the error's message."""
-    text = re.sub(r"[\s°]", "", str(cell)).replace("\N{MINUS SIGN}", "-")
+    text = re.sub(r"[\s°]", "", class_key(cell)).replace("\N{MINUS SIGN}", "-")
     if "," in text and "." in text:  # The earlier mark groups thousands.
         text = text.replace(min(",.", key=text.index), "")
     try:

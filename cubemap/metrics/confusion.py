@@ -25,15 +25,15 @@ def accuracies(matrix: ArrayLike, names: Sequence[str]) -> dict[str, Any]:
     cells = np.asarray(matrix, np.float64)
     right, mapped, true, total = cells.diagonal(), cells.sum(1), cells.sum(0), cells.sum()
     return {
-        "overall": _ratio(right.sum(), total),
-        "kappa": _ratio(total * right.sum() - mapped @ true, total**2 - mapped @ true),
+        "overall": ratio(right.sum(), total),
+        "kappa": ratio(total * right.sum() - mapped @ true, total**2 - mapped @ true),
         "matrix": np.asarray(matrix).tolist(),
         "classes": {
-            name: {"users": _ratio(right[i], mapped[i]), "producers": _ratio(right[i], true[i])}
+            name: {"users": ratio(right[i], mapped[i]), "producers": ratio(right[i], true[i])}
             for i, name in enumerate(names)
         },
     }
 
 
-def _ratio(part: float, whole: float) -> float | None:
+def ratio(part: float, whole: float) -> float | None:
     return float(part / whole) if whole > 0 else None

@@ -1,5 +1,6 @@
 """`cubemap assess` on other people's maps."""
 
+import geopandas as gpd
 import numpy as np
 import pytest
 import shapely
@@ -107,8 +108,6 @@ def test_overlapping_tiles_count_their_shared_land_and_its_point_once(tmp_path):
 
 
 def test_a_square_in_any_crs_holds_the_same_hundred_pixels(plain, check, tmp_path):
-    import geopandas as gpd
-
     for crs in 3035, 4326, 32631:
         square = gpd.GeoSeries([box(10, 10, 20, 20)], crs=3035).to_crs(crs)
         zones = write_shapes(tmp_path / f"{crs}.gpkg", square, crs, name=["a"])
@@ -120,7 +119,12 @@ def test_a_map_in_degrees_across_the_date_line(tmp_path):
     transform = Affine(0.01, 0, 179.5, 0, -0.01, 65)
     path = write_map(tmp_path / "m.tif", VALUES, crs="EPSG:4326", transform=transform, nodata=0)
     points = shapely.points([(179.7, 64.5), (-179.8, 64.5)])
-    result = assess(path, write_shapes(tmp_path / "c.gpkg", points, 4326, crop=[2, 10]), "crop")
+    check = write_shapes(tmp_path / "c.gpkg", points, 4326, crop=[2, 10])
+    boxes = shapely.box([-180, -5], 60, [-170, 5], 70)
+    zones = write_shapes(tmp_path / "z.gpkg", boxes, 4326, name=["east", "far"])
+    result = assess(path, check, "crop", zones=zones, zone_column="name")
+    assert result["zones"]["east"]["10"]["mapped_ha"] == pytest.approx(mapped(result)["10"])
+    assert [figures["mapped_ha"] for figures in result["zones"]["far"].values()] == [0, 0]
     west = shapely.box(179.5, 64, 180, 65).segmentize(0.001)
     assert mapped(result)["2"] == pytest.approx(
         Geod(ellps="WGS84").geometry_area_perimeter(west)[0] / 1e4, rel=1e-6
@@ -165,6 +169,19 @@ def test_strata_that_differ_from_the_map_need_their_sizes(plain, tmp_path):
     write_shapes(check, points, crop=[2, 2, 10, 10], stratum=list("aabb"), weight=[1, 5, 2, 2])
     with pytest.raises(CubemapError, match="several sizes"):
         assess(plain, check, "crop")
+
+
+def test_features_that_share_a_name_are_one_zone_and_a_wide_overlap_is_no_sliver(
+    plain, check, tmp_path
+):
+    zones = write_shapes(tmp_path / "z.gpkg", [box(0, 0, 9, 9), box(5, 0, 20, 9)], name=["A", "a"])
+    result = assess(plain, check, "crop", zones=zones, zone_column="name")
+    assert (
+        result["zones"]["a"]["2"]["mapped_ha"] == 1.8 and "share a name" in result["warnings"][-1]
+    )
+    write_shapes(zones, [box(0, 0, 5030, 5000), box(5000, 0, 9999, 5000)], name=["a", "b"])
+    with pytest.raises(CubemapError, match=r"overlap, by 0\.6%"):
+        assess(plain, check, "crop", zones=zones, zone_column="name")
 
 
 def test_zones_may_overlap_by_slivers_alone(plain, check, tmp_path):

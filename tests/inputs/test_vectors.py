@@ -114,6 +114,8 @@ def test_the_folders_of_a_kml_are_one_survey(tmp_path):
         CSV.replace("lon,lat", "POINT_X,POINT_Y"),
         CSV.replace("lon,lat", "经度,纬度"),
         CSV.replace(",", ", "),
+        CSV.replace("0.", "\uff10\uff0e") + "NA,NA,rice\n110,,rice\n",
+        TABLE.to_csv() + "Total,441.75,84.5,4\n",
         TABLE[["crop", "lat", "lon"]].to_csv(),
         POINTS.to_csv(index=False),
     ],
