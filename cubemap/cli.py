@@ -1,5 +1,7 @@
 """The `cubemap` command."""
 
+import atexit
+import gc
 import pkgutil
 import sys
 from importlib import import_module
@@ -36,3 +38,6 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="cubemap")
 def main() -> None:
     """Crop and land-cover maps of whole provinces from Sentinel-1 and Sentinel-2."""
+    # Imports allocate much and free little, and the exit need not walk all that they made.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from numpy.typing import NDArray
 
-from cubemap.cube.arrays import create_array, read_window, write_window
+from cubemap.cube.arrays import Array, create_array
 from cubemap.grid import Grid
 from cubemap.runtime.fingerprints import fingerprint
 from cubemap.runtime.runner import Runner
@@ -24,10 +25,14 @@ class Layer:
     fill: int
 
     def read(self, window: Window) -> NDArray[Any]:
-        return read_window(self.folder, window)
+        return self._array.read(window, [0])[0]
 
     def write(self, tiles: Window, values: NDArray[Any]) -> None:
-        write_window(self.folder, tiles, values)
+        self._array.write(tiles, values[None])
+
+    @cached_property
+    def _array(self) -> Array:
+        return Array.open(self.folder)
 
 
 def open_layer(

@@ -5,11 +5,10 @@ from datetime import datetime
 from typing import Any
 
 import numpy as np
-import zarr
 from numpy.typing import NDArray
 from pyproj import CRS
 
-from cubemap.cube.arrays import create_array, open_array
+from cubemap.cube.arrays import create_array
 from cubemap.grid import Grid
 from cubemap.runtime.storage import Folder
 from cubemap.sensors import MISSING, Band
@@ -47,13 +46,15 @@ def lay_out_steps(
     coordinates: Mapping[str, Sequence[str]],
 ) -> None:
     """Give the bands one step for each time. Chunks of the steps that stay are untouched."""
+    import zarr
+
     seconds = np.array(times, "datetime64[s]").astype(np.int64)
     clock = {"units": "seconds since 1970-01-01", "calendar": "proleptic_gregorian"}
     _write_coordinate(group / "time", seconds, ("time",), clock)
     for name, texts in coordinates.items():
         _write_coordinate(group / name, np.array(texts, np.dtypes.StringDType()), ("time",), {})
     for band in bands:
-        array = open_array(group / band.name)
+        array = zarr.open_array((group / band.name).zarr_store(), zarr_format=3)
         array.resize((len(times), *array.shape[1:]))
         array.update_attributes({"coordinates": " ".join(["spatial_ref", *coordinates])})
 
@@ -61,6 +62,8 @@ def lay_out_steps(
 def _write_coordinate(
     folder: Folder, values: NDArray[Any], dimensions: tuple[str, ...], attributes: dict[str, Any]
 ) -> None:
+    import zarr
+
     zarr.create_array(
         folder.zarr_store(),
         data=values,

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numcodecs import blosc
 from numpy.typing import ArrayLike, NDArray
 
 from cubemap.cube.layout import STEPS_PER_CHUNK
@@ -27,24 +26,9 @@ def read_pixels(series: Series, band: str, rows: ArrayLike, cols: ArrayLike) -> 
 
 
 def read_chunk(series: Series, band: str, tile: Window, first: int) -> NDArray[Any]:
-    """The chunk that starts at step `first`, as read-only (time, y, x), padded to a whole tile.
-
-    Zarr would copy it into a new array, which costs more than decoding it.
-    """
-    stored, size = series.band(band), series.grid.tile
-    content = (series.folder / band).read(chunk_key(series, tile, first))
-    shape = (STEPS_PER_CHUNK, size, size)
-    chunk = (
-        np.broadcast_to(np.array(stored.missing, stored.dtype), shape)
-        if content is None
-        else np.frombuffer(blosc.decompress(content), stored.dtype).reshape(shape)
-    )
+    """The chunk that starts at step `first`, as read-only (time, y, x), padded to a whole tile."""
+    chunk = series.array(band).read_chunk(first // STEPS_PER_CHUNK, tile)
     return chunk[: len(series.times) - first]
-
-
-def chunk_key(series: Series, tile: Window, first: int) -> str:
-    size = series.grid.tile
-    return f"c/{first // STEPS_PER_CHUNK}/{tile.row // size}/{tile.col // size}"
 
 
 def by_tile(

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-from cubemap.cube.arrays import read_window, write_window
+from cubemap.cube.arrays import Array
 from cubemap.cube.layout import create_bands, lay_out_steps
 from cubemap.errors import CubemapError, suggestion
 from cubemap.grid import Grid
@@ -60,14 +61,22 @@ class Series:
         self, band: str, window: Window, steps: slice | Sequence[int] = slice(None)
     ) -> NDArray[Any]:
         """Stored numbers as (time, y, x), missing outside the region and the grid."""
-        return read_window(
-            self.folder / band, window, steps if isinstance(steps, slice) else list(steps)
-        )
+        chosen = range(len(self.times))[steps] if isinstance(steps, slice) else steps
+        return self.array(band).read(window, chosen)
 
     def write(
         self, band: str, tiles: Window, values: NDArray[Any], steps: slice = slice(None)
     ) -> None:
-        write_window(self.folder / band, tiles, values, steps)
+        self.array(band).write(tiles, values, steps.start or 0)
+
+    def array(self, band: str) -> Array:
+        if band not in self._arrays:
+            self._arrays[band] = Array.open(self.folder / band)
+        return self._arrays[band]
+
+    @cached_property
+    def _arrays(self) -> dict[str, Array]:
+        return {}
 
 
 def stored_sources(output: Folder, level: Level) -> list[str]:
@@ -115,13 +124,13 @@ def writing(series: Series, ledger: Ledger, fingerprints: dict[str, str]) -> Ite
     """
     described = _describe(series)
     stored = _attributes(series.folder)
-    if stored == {"cubemap": described, "finished": True} and (
-        fingerprints.items() <= ledger.done().items()
-    ):
+    has_bands = all((series.folder / band.name).version("zarr.json") for band in series.bands)
+    is_current = has_bands and stored == {"cubemap": described, "finished": True}
+    if is_current and fingerprints.items() <= ledger.done().items():
         yield
         return
     before = find_series(series.output, series.level, series.source)
-    if before is None or _layout(before) != _layout(series):
+    if not (before and has_bands) or _layout(before) != _layout(series):
         ledger.clear()
         series.folder.delete("zarr.json")
         series.folder.clear()

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from cubemap.cube.points import chunk_key
 from cubemap.cube.series import Series
 from cubemap.job.period import Period
 from cubemap.job.smoothing import Smooth
@@ -28,7 +27,7 @@ def prepare_tile(
 
 def copy_tile(observed: Series, prepared: Series, tile: Window) -> None:
     """Pass an undated tile through as the bytes of its one chunk, without decoding them."""
-    chunk = chunk_key(observed, tile, 0)
+    chunk = observed.array(observed.bands[0].name).key(0, tile)
     for band in prepared.bands:
         content = (observed.folder / band.name).read(chunk)
         if content is None:

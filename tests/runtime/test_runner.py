@@ -1,14 +1,11 @@
 import os
 from functools import partial
 
-import numpy as np
 import pytest
 
 from cubemap import CubemapError
-from cubemap.cube.arrays import create_array, read_window, write_window
 from cubemap.runtime.engines import Unit, in_process, on_dask, on_ray_data
 from cubemap.runtime.runner import Runner
-from cubemap.window import Window
 
 ENGINES = {
     "in process": in_process,
@@ -47,11 +44,3 @@ def test_a_newer_ledger_is_refused(runner):
     (runner.work / "ledger").write_json("format.json", {"version": 99})
     with pytest.raises(CubemapError, match="format version 99"):
         Runner(runner.output, runner.cluster).ledger("step")
-
-
-def test_a_write_that_cuts_across_chunks_is_refused_before_it_stores_anything(runner):
-    folder = runner.work / "array"
-    create_array(folder, "int16", shape=(1, 30), chunks=(1, 5), fill_value=0)
-    with pytest.raises(ValueError, match="cuts across"):
-        write_window(folder, Window(0, 3, 1, 3), np.ones((1, 3)))
-    assert not read_window(folder, Window(0, 0, 1, 30)).any()

@@ -1,0 +1,59 @@
+"""cubemap's chunk reader and writer against the zarr library's."""
+
+import numpy as np
+import pytest
+import zarr
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cubemap import CubemapError
+from cubemap.cube.arrays import Array, create_array
+from cubemap.runtime.storage import Folder
+from cubemap.window import Window
+
+SHAPE, WHOLE = (6, 40, 37), Window(0, 0, 40, 37)
+
+
+def stored(folder, dtype="int16", fill=-32768):
+    create_array(Folder.at(folder), dtype, shape=SHAPE, chunks=(4, 16, 16), fill_value=fill)
+    values = np.random.default_rng(0).integers(-999, 999, SHAPE).astype(dtype)
+    values[:, 16:32, :16] = fill
+    return Array.open(Folder.at(folder)), values
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [("int16", -32768), ("float32", np.nan)])
+def test_zarr_reads_what_is_written_and_blank_chunks_replace_old_ones(tmp_path, dtype, fill):
+    array, values = stored(tmp_path, dtype, fill)
+    array.write(WHOLE, np.ones_like(values))
+    array.write(WHOLE, values)
+    np.testing.assert_array_equal(zarr.open_array(tmp_path), values)
+    assert not (tmp_path / "c/0/1/0").exists()
+
+
+@given(
+    window=st.builds(Window, *[st.integers(-20, 50)] * 2, *[st.integers(1, 45)] * 2),
+    steps=st.lists(st.integers(0, 5), max_size=6),
+)
+def test_any_window_reads_what_zarr_wrote(tmp_path_factory, window, steps):
+    folder = tmp_path_factory.mktemp("array")
+    array, values = stored(folder)
+    zarr.open_array(folder)[:] = values
+    padded = np.pad(values, [(0, 0), (60, 60), (60, 60)], constant_values=-32768)
+    expected = padded[(np.array(steps, int), *window.within(WHOLE.padded(60)))]
+    np.testing.assert_array_equal(array.read(window, steps), expected)
+
+
+def test_a_write_that_cuts_across_chunks_is_refused_before_it_stores_anything(tmp_path):
+    array, values = stored(tmp_path)
+    with pytest.raises(ValueError, match="cuts across"):
+        array.write(Window(0, 0, 16, 20), values[:, :16, :20])
+    assert not (tmp_path / "c").exists()
+
+
+def test_a_chunk_that_is_cut_short_is_an_error_and_not_missing_data(tmp_path):
+    array, values = stored(tmp_path)
+    array.write(WHOLE, values)
+    chunk = tmp_path / "c/0/0/0"
+    chunk.write_bytes(chunk.read_bytes()[:100])
+    with pytest.raises(CubemapError, match="c/0/0/0 is damaged"):
+        array.read(WHOLE, [0])
