@@ -1,7 +1,7 @@
 """LOESS and linear filling along time, for many pixels whose gaps differ.
 
-The inner loops run across a block of pixels and only select, never branch, so that they compile
-to vector instructions. Without fastmath, a pixel's result is the same in any lane of any block.
+Eight pixels are fitted at once. Every pixel goes through the same instructions, the last few of
+a tile included, so its result does not depend on its place in the array.
 """
 
 from typing import Any
@@ -10,18 +10,21 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from cubemap.prepare.lanes import LANES, full_like, load, multiply_add, store, where
 from cubemap.prepare.windows import Days, Windows, complete_counts, find_windows
 from cubemap.sensors import MISSING
 
 MAX_LEVERAGE = 4
 """A window supports a fit if e0' (X'WX)^-1 e0, its variance in observations', is at most this."""
 
-BLOCK = 256
+BLOCK = 34 * LANES
+"""Pixels whose rows stay in the cache. Rows a power of two apart would evict each other."""
 
-# Where a block's sums start in one flat array, which lets the compiler see that they are apart.
-# With weight w, offset x in radii and value y, they are the sums of w x^k and of w x^k y, then
-# the number and the range of the window's observations.
-W, WX, WX2, WX3, WX4, WY, WXY, WX2Y, COUNT, LOW, HIGH, END = range(0, 12 * BLOCK, BLOCK)
+_TINY = 1e-30  # Products below this lose float32's precision.
+
+# Where each of a block's sums starts. With weight w, offset x in radii and value y, S<k> sums
+# w x^k and T<k> sums w x^k y. The rest are the number and the range of the observations.
+S0, S1, S2, S3, S4, T0, T1, T2, COUNT, LOW, HIGH, END = range(0, 12 * BLOCK, BLOCK)
 
 _kernel = njit(cache=True, nogil=True, error_model="numpy")
 
@@ -77,42 +80,55 @@ def _run(values: Array, windows: Windows, degree: int, complete: Array) -> Array
     ceiling = real.type(-MISSING - 1 if whole else np.finfo(real).max)
     values = np.ascontiguousarray(values).view()
     values.flags.writeable = False  # Dask's blocks are, and one compiled form serves both.
-    _smooth(values, windows, degree, complete.astype(real), whole, ceiling, fitted)
+    weights = _weights(windows).astype(real)
+    _smooth(values, windows, weights, degree, complete.astype(real), whole, ceiling, fitted)
     return fitted
+
+
+def _weights(windows: Windows) -> Array:
+    """w x^k as (target, place in its window, k), for tricube weights w and offsets x in radii."""
+    rows = windows.first[:, None] + np.arange(np.max(windows.stop - windows.first, initial=0))
+    x = (windows.days.take(rows, mode="clip") - windows.targets[:, None]) / windows.radius
+    w = np.maximum(1 - np.abs(x * x * x), 0)
+    return np.cumprod(np.stack([w * w * w, x, x, x, x], axis=-1), axis=-1)
 
 
 @_kernel
 def _smooth(
     values: Array,
     windows: Windows,
+    weights: Array,
     degree: int,
     complete: Array,
     whole: bool,
     ceiling: float,
     fitted: Array,
 ) -> None:
-    real, n_rows = complete.dtype, len(windows.rows)
-    block = np.full((n_rows + 1, BLOCK), np.nan, real)  # The last row stays missing.
+    real, n_rows = weights.dtype, len(windows.rows)
+    block = np.zeros(n_rows * BLOCK, real)
+    # Each pixel's nearest observation before and after each cut between rows: value, then day.
     before = np.full((n_rows + 1, 2 * BLOCK), np.nan, real)
     after = np.full((n_rows + 1, 2 * BLOCK), np.nan, real)
-    sums, line, result = np.empty(END, real), np.empty(2 * BLOCK, real), np.empty(BLOCK, real)
+    sums, result = np.empty(END, real), np.empty(BLOCK, real)
     for start in range(0, values.shape[1], BLOCK):
         pixels = slice(start, start + BLOCK)
         for row in range(n_rows):
-            _load(values[windows.rows[row]][pixels], ceiling, block[row])
-            _carry(block[row], windows.days[row], before[row], before[row + 1])
+            _widen(values[windows.rows[row]][pixels], ceiling, block[row * BLOCK :])
+            _carry(block[row * BLOCK :], windows.days[row], before[row], before[row + 1])
         for row in range(n_rows - 1, -1, -1):
-            _carry(block[row], windows.days[row], after[row + 1], after[row])
+            _carry(block[row * BLOCK :], windows.days[row], after[row + 1], after[row])
         for k in range(len(windows.targets)):
-            split = windows.split[k]
-            _interpolate(before[split], after[split], windows.targets[k], windows.radius, line)
-            _sum_window(block, windows, k, line, sums)
-            _solve(sums, line, degree, complete[k], ceiling, result)
-            _store(result, whole, fitted[k][pixels])
+            early, late = before[windows.split[k]], after[windows.split[k]]
+            window = block[windows.first[k] * BLOCK : windows.stop[k] * BLOCK]
+            _sum(window, weights[k], early, late, sums)
+            _solve(sums, degree, result)
+            rules = windows.radius, degree, complete[k], ceiling
+            _finish(sums, early, late, windows.targets[k], rules, result)
+            _narrow(result, whole, fitted[k][pixels])
 
 
 @_kernel
-def _load(stored: Array, ceiling: float, row: Array) -> None:
+def _widen(stored: Array, ceiling: float, row: Array) -> None:
     real = row.dtype.type
     for i in range(len(stored)):
         value = real(stored[i])
@@ -120,95 +136,90 @@ def _load(stored: Array, ceiling: float, row: Array) -> None:
 
 
 @_kernel
-def _store(result: Array, whole: bool, stored: Array) -> None:
+def _narrow(result: Array, whole: bool, stored: Array) -> None:
     real = result.dtype.type
     for i in range(len(stored)):
         rounded = real(MISSING) if np.isnan(result[i]) else np.rint(result[i])
-        stored[i] = rounded if whole else result[i]
+        stored[i] = np.int32(rounded) if whole else result[i]
 
 
 @_kernel
 def _carry(row: Array, day: float, previous: Array, nearest: Array) -> None:
-    """Each pixel's nearest observation so far: the values, followed by their days."""
-    today = row.dtype.type(day)
-    for i in range(BLOCK):
-        value, old_value, old_day = row[i], previous[i], previous[BLOCK + i]
-        nearest[i] = old_value if np.isnan(value) else value
-        nearest[BLOCK + i] = old_day if np.isnan(value) else today
+    for i in range(0, BLOCK, LANES):
+        value = load(row, i)
+        store(nearest, i, _or_else(value, load(previous, i)))
+        store(nearest, BLOCK + i, where(value == value, day, load(previous, BLOCK + i)))
 
 
 @_kernel
-def _interpolate(before: Array, after: Array, target: float, radius: float, line: Array) -> None:
-    """Linear filling at `target`: the values, followed by 1 where they bridge a gap."""
-    real = line.dtype.type
-    today, reach = real(target), real(radius)
-    for i in range(BLOCK):
-        early, late = before[i], after[i]
-        since, until = today - before[BLOCK + i], after[BLOCK + i] - today
-        bridged = (since + until <= reach + reach) | (since == real(0))
-        held = early if since <= reach else (late if until <= reach else real(np.nan))
-        across = early + (late - early) * (since / (since + until))
-        line[i] = across if bridged & (since > real(0)) else held
-        line[BLOCK + i] = real(1) if bridged else real(0)
+def _sum(window: Array, weights: Array, before: Array, after: Array, sums: Array) -> None:
+    """Values count from a near one, which keeps the sums small enough for float32."""
+    for i in range(0, BLOCK, LANES):
+        origin = _or_else(load(before, i), load(after, i))
+        s0 = s1 = s2 = s3 = s4 = t0 = t1 = t2 = count = full_like(origin, 0)
+        low, high = full_like(origin, np.inf), full_like(origin, -np.inf)
+        for j in range(len(window) // BLOCK):
+            value = load(window, j * BLOCK + i)
+            seen = where(value == value, full_like(origin, 1), 0)
+            y = where(value == value, value - origin, 0)
+            s0, t0 = multiply_add(weights[j, 0], seen, s0), multiply_add(weights[j, 0], y, t0)
+            s1, t1 = multiply_add(weights[j, 1], seen, s1), multiply_add(weights[j, 1], y, t1)
+            s2, t2 = multiply_add(weights[j, 2], seen, s2), multiply_add(weights[j, 2], y, t2)
+            s3, s4 = multiply_add(weights[j, 3], seen, s3), multiply_add(weights[j, 4], seen, s4)
+            count = count + seen
+            low, high = where(value < low, value, low), where(value > high, value, high)
+        for place, total in enumerate((s0, s1, s2, s3, s4, t0, t1, t2, count, low, high)):
+            store(sums, place * BLOCK + i, total)
 
 
 @_kernel
-def _sum_window(block: Array, windows: Windows, k: int, line: Array, sums: Array) -> None:
-    real = sums.dtype.type
-    for i in range(LOW):
-        sums[i] = 0
-    for i in range(BLOCK):
-        sums[LOW + i], sums[HIGH + i] = np.inf, -np.inf
-    for row in range(windows.first[k], windows.stop[k]):
-        x = (windows.days[row] - windows.targets[k]) / windows.radius
-        w = (1 - abs(x) ** 3) ** 3
-        powers = real(w), real(w * x), real(w * x**2), real(w * x**3), real(w * x**4)
-        _add(block[row], powers, line, sums)
+def _solve(sums: Array, degree: int, result: Array) -> None:
+    """The parabola's intercept, else the line's, by Cramer's rule. NaN if neither is supported.
+
+    A fit's leverage is its first cofactor over its determinant. A cofactor that is lost in
+    rounding means too few distinct dates.
+    """
+    rounding = 1000 * np.finfo(sums.dtype).eps
+    least_c0, least_s2 = _TINY if degree > 1 else np.inf, _TINY if degree > 0 else np.inf
+    for i in range(0, BLOCK, LANES):
+        s0, s1, s2 = load(sums, S0 + i), load(sums, S1 + i), load(sums, S2 + i)
+        s3, s4 = load(sums, S3 + i), load(sums, S4 + i)
+        t0, t1, t2 = load(sums, T0 + i), load(sums, T1 + i), load(sums, T2 + i)
+        c0, c1, c2 = s2 * s4 - s3 * s3, s2 * s3 - s1 * s4, s1 * s3 - s2 * s2
+        parabola, line = multiply_add(s0, c0, multiply_add(s1, c1, s2 * c2)), s0 * s2 - s1 * s1
+        curved = (parabola * MAX_LEVERAGE >= c0) & (c0 > s2 * s4 * rounding + least_c0)
+        sloped = (line * MAX_LEVERAGE >= s2) & (s2 > least_s2)
+        moment = where(
+            curved, multiply_add(t0, c0, multiply_add(t1, c1, t2 * c2)), s2 * t0 - s1 * t1
+        )
+        store(result, i, moment / where(curved, parabola, where(sloped, line, np.nan)))
 
 
 @_kernel
-def _add(row: Array, powers: Any, line: Array, sums: Array) -> None:
-    """Values count from the line across the gap, which keeps float32's sums small and exact."""
-    real = sums.dtype.type
-    w, wx, wx2, wx3, wx4 = powers
-    for i in range(BLOCK):
-        value, origin, low, high = row[i], line[i], sums[LOW + i], sums[HIGH + i]
-        seen = real(0) if np.isnan(value) else real(1)
-        y = real(0) if np.isnan(value) else value - origin
-        sums[W + i] += w * seen
-        sums[WX + i] += wx * seen
-        sums[WX2 + i] += wx2 * seen
-        sums[WX3 + i] += wx3 * seen
-        sums[WX4 + i] += wx4 * seen
-        sums[WY + i] += w * y
-        sums[WXY + i] += wx * y
-        sums[WX2Y + i] += wx2 * y
-        sums[COUNT + i] += seen
-        sums[LOW + i] = value if value < low else low
-        sums[HIGH + i] = value if value > high else high
-
-
-@_kernel
-def _solve(
-    sums: Array, line: Array, degree: int, complete: float, ceiling: float, result: Array
+def _finish(
+    sums: Array, before: Array, after: Array, target: float, rules: Any, result: Array
 ) -> None:
-    """Eliminate x, then x squared. Each step leaves `moment / weight`, of leverage 1 / weight."""
-    real = sums.dtype.type
-    least, pivot = real(1 / MAX_LEVERAGE), real(1000 * np.finfo(real).eps)
-    for i in range(BLOCK):
-        w0, m0, wx, wx2, wx3 = sums[W + i], sums[WY + i], sums[WX + i], sums[WX2 + i], sums[WX3 + i]
-        a, b = wx / wx2, wx3 / wx2
-        w1, m1 = w0 - a * wx, m0 - a * sums[WXY + i]
-        cross, bend = wx2 - b * wx, sums[WX4 + i] - b * wx3
-        c = cross / bend
-        w2, m2 = w1 - c * cross, m1 - c * (sums[WX2Y + i] - b * sums[WXY + i])
-        quadratic = (degree > 1) & (w2 >= least) & (bend > pivot * sums[WX4 + i])
-        linear = (degree > 0) & (w1 >= least)
-        constant = (w0 >= least) & ((degree == 0) | (line[BLOCK + i] == real(0)))
-        weight = w2 if quadratic else (w1 if linear else w0)
-        moment = m2 if quadratic else (m1 if linear else m0)
-        origin, low, high = line[i], sums[LOW + i], sums[HIGH + i]
-        fit = origin + moment / weight
-        bounded = low if fit < low else (high if fit > high else fit)
-        free = (sums[COUNT + i] >= complete) & (abs(fit) <= ceiling)
-        result[i] = (fit if free else bounded) if quadratic | linear | constant else origin
+    """Keep the fits in bounds, and fall back where there is none."""
+    radius, degree, complete, ceiling = rules
+    for i in range(0, BLOCK, LANES):
+        early, late = load(before, i), load(after, i)
+        since, until = target - load(before, BLOCK + i), load(after, BLOCK + i) - target
+        bridged = (since + until <= 2 * radius) | (since == 0)
+        held = where(since <= radius, early, where(until <= radius, late, np.nan))
+        across = early + (late - early) * (since / (since + until))
+        line = _or_else(where(bridged, across, np.nan), held)
+
+        weight = load(sums, S0 + i)
+        mean = where(weight * MAX_LEVERAGE >= 1, load(sums, T0 + i) / weight, np.nan)
+        mean = where(bridged, np.nan, mean) if degree else mean
+        fit = _or_else(early, late) + _or_else(load(result, i), mean)
+
+        low, high = load(sums, LOW + i), load(sums, HIGH + i)
+        raised = where(fit < low, low, fit)
+        free = (load(sums, COUNT + i) >= complete) & (fit <= ceiling) & (fit >= -ceiling)
+        store(result, i, _or_else(where(free, fit, where(raised > high, high, raised)), line))
+
+
+@_kernel
+def _or_else(values: Any, others: Any) -> Any:
+    return where(values == values, values, others)
