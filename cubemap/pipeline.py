@@ -19,6 +19,7 @@ from cubemap.runtime.runner import Runner, open_runner
 from cubemap.runtime.storage import storage_faults
 from cubemap.stages import STAGES
 from cubemap.stages.cubes import build_cube, prepare_cube, stack_of
+from cubemap.stages.limits import check_limits
 from cubemap.stages.preflight import Inputs, read_inputs
 from cubemap.stages.summary import describe_inputs
 from cubemap.stages.train import train
@@ -41,6 +42,7 @@ def run(
         raise CubemapError(f"There is no stage '{until}'. {suggestion(until, STAGES)}")
     with storage_faults():
         inputs = read_inputs(job if isinstance(job, Job) else load_job(job, overrides, year))
+        check_limits(inputs.plans.values(), inputs.period, inputs.output)
     with open_runner(inputs.output, workers) as runner:
         check_output(runner)
         runner.warn(*inputs.job.notes)

@@ -28,6 +28,7 @@ from cubemap.sensors import measured_bands
 
 HEADERS_PER_SOURCE = 24
 MOST_PIXELS_A_SIDE = 1_000_000
+MOST_TILES = 2_000_000
 
 
 def choose_grid(
@@ -44,6 +45,13 @@ def choose_grid(
     resolution = settings.resolution or float(f"{finest:.12g}")
     outline = region.in_crs(crs)
     geobox = _covering(outline.bounds, crs, resolution, _anchor(own, resolution))
+    if (
+        tiles := math.prod(math.ceil(side / settings.tile) for side in geobox.shape.yx)
+    ) > MOST_TILES:
+        raise CubemapError(
+            f"The grid has {tiles:,} tiles of {settings.tile} pixels, and the limit is "
+            f"{MOST_TILES:,}. Check grid.resolution ({resolution:g}), or raise grid.tile."
+        )
     return Grid(geobox, settings.tile, outline)
 
 

@@ -39,6 +39,11 @@ def _region(given: Any, info: ValidationInfo) -> Any:
     raise ValueError(f"{list(given)} is not a box. Write [west, south, east, north] in degrees.")
 
 
+Region = Annotated[
+    VectorFile | Box, BeforeValidator(_region, json_schema_input_type=str | VectorFile | Box)
+]
+
+
 class GridSettings(Section):
     resolution: PositiveFloat | None = None
     crs: str | None = None
@@ -50,7 +55,7 @@ class Resources(Section):
 
 
 class Job(Section):
-    region: Annotated[VectorFile | Box, BeforeValidator(_region)] | None = None
+    region: Region | None = None
     period: Period | None = None
     grid: GridSettings = GridSettings()
     sources: dict[str, Source] = Field(min_length=1)

@@ -73,9 +73,10 @@ def _listed(given: Any) -> Any:
 
 # An address may carry a token, which must not show where a job is printed, stored or digested.
 _Unsigned = PlainSerializer(unsigned, return_type=str)
-Names = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)]
+_OneOrMore = BeforeValidator(_listed, json_schema_input_type=str | list[str])
+Names = Annotated[tuple[str, ...], _OneOrMore, Field(min_length=1)]
 Files = Annotated[
-    tuple[Annotated[Location, _Unsigned], ...], BeforeValidator(_listed), Field(min_length=1)
+    tuple[Annotated[Location, _Unsigned], ...], _OneOrMore, Field(min_length=1)
 ]
 
 

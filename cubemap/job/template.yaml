@@ -1,0 +1,33 @@
+# A cubemap job. Check it with `cubemap plan`, and run it with `cubemap run`.
+# Relative paths start at this file.
+
+# [west, south, east, north] in degrees, or a vector file such as county.gpkg.
+region: [109.9, 21.2, 110.0, 21.3]
+
+# Both ends are included. The series get one value every step_days.
+period: {start: 2023-01-01, end: 2023-12-31, step_days: 12}
+
+sources:
+  s1:
+    catalog: planetary-computer  # A provider, a STAC API, or a static catalog's path or URL.
+    collection: sentinel-1-rtc
+    bands: [vv, vh]
+    smooth: {method: loess, radius_days: 40, degree: 2}  # Or mean, median, linear.
+  s2:
+    catalog: earth-search
+    collection: sentinel-2-l2a
+    bands: [NDVI]
+
+# As it stands, this job builds the cube and stops. For a map, add labels and a model:
+# labels: {path: survey.gpkg, column: crop}
+# model: {kind: forest, trees: 500}
+
+# One class for each field. Or use your own fields: {path: cadastre.gpkg}.
+# parcels: {method: multiresolution}
+
+# For accuracy and areas with intervals. `cubemap sample` draws such a reference.
+# reference: {path: check.gpkg, column: crop, design: stratified}
+# zones: {path: townships.gpkg, column: name}
+
+# A folder or an s3:// URL. {year} is the year in which the period ends.
+output: "out/{year}"
