@@ -8,8 +8,6 @@ from cubemap.job.parcels import ParcelSettings
 from cubemap.models.bundle import Model
 from cubemap.models.parcel_forest import TREES_FILE
 
-SEGMENTATION_FILE = "segmentation.json"
-
 
 def target_of(settings: ParcelSettings, classes: Sequence[str]) -> int | None:
     """The class that wins a tied vote."""

@@ -13,7 +13,7 @@ from cubemap.cube.stack import Stack
 from cubemap.job.parcels import ParcelSettings, SegmentSettings
 from cubemap.models.bundle import Card
 from cubemap.models.forest.fit import fit_forest
-from cubemap.models.parcel_card import SEGMENTATION_FILE, target_of
+from cubemap.models.parcel_card import target_of
 from cubemap.models.parcel_forest import ParcelForest, with_discriminants
 from cubemap.models.segmentation import learn_segmentation
 from cubemap.runtime.progress import say
@@ -50,7 +50,7 @@ def learn_parcel_rule(
         asked = SegmentSettings(**settings.segment_keys)
         segmentation = learn_segmentation(asked, stack, card, samples)
         learnt["segmentation"] = segmentation.describe()
-        files[SEGMENTATION_FILE] = segmentation.to_bytes()
+        files = segmentation.to_files()
     if settings.rule == "vote":
         return learnt | {"rule": "vote", "reason": "The job asks for it."}, files
     if settings.rule == "auto" and held_out is None:

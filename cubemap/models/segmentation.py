@@ -15,7 +15,7 @@ from cubemap.cube.stack import Feature, Stack
 from cubemap.errors import CubemapError
 from cubemap.ground import M2_PER_HA
 from cubemap.job.parcels import SegmentSettings
-from cubemap.models.bundle import Card
+from cubemap.models.bundle import Card, Model
 from cubemap.runtime.runner import Runner
 from cubemap.samples.gaps import too_sparse
 from cubemap.segment.blocks import segment_region
@@ -34,6 +34,7 @@ from cubemap.window import Window
 if TYPE_CHECKING:
     from cubemap.samples.pixels import Samples
 
+FILE = "segmentation.json"
 WINDOW_PX = 256
 WINDOWS = 6
 DATES = 3
@@ -48,9 +49,13 @@ class Segmentation:
     scale_from: str
     dates: list[str]
 
+    @property
+    def segmenter(self) -> Segmenter:
+        return _segmenter(self.settings)
+
     def segment(self, runner: Runner, stack: Stack, versions: Versions, card: Card) -> Outlines:
         smallest = self.settings.min_area_ha * M2_PER_HA / stack.grid.resolution_m**2
-        segmenter = replace(_segmenter(self.settings), min_size=round(smallest, 6))
+        segmenter = replace(self.segmenter, min_size=round(smallest, 6))
         mappable = _Mappable.of(card)
         return segment_region(runner, stack, versions, self.projection, mappable, segmenter)
 
@@ -61,14 +66,18 @@ class Segmentation:
     def to_json(self) -> dict[str, Any]:
         return self.describe() | self.projection.to_json()
 
-    def to_bytes(self) -> bytes:
-        return json.dumps(self.to_json()).encode()
+    def to_files(self) -> dict[str, bytes]:
+        return {FILE: json.dumps(self.to_json()).encode()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Segmentation:
         settings = SegmentSettings(**{key: stored[key] for key in SegmentSettings.model_fields})
         projection = Projection.from_json(stored)
         return cls(settings, projection, stored["scale_from"], stored.get("dates", []))
+
+
+def saved_segmentation(model: Model) -> Segmentation | None:
+    return Segmentation.from_json(json.loads(model.files[FILE])) if FILE in model.files else None
 
 
 def learn_segmentation(

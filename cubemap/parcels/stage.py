@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,12 +18,11 @@ from cubemap.grid import Grid
 from cubemap.job.parcels import ParcelSettings, SegmentSettings
 from cubemap.models.bundle import Model
 from cubemap.models.parcel_card import (
-    SEGMENTATION_FILE,
     rule_of,
     target_of,
 )
 from cubemap.models.parcel_forest import ParcelForest
-from cubemap.models.segmentation import Segmentation, learn_segmentation
+from cubemap.models.segmentation import Segmentation, learn_segmentation, saved_segmentation
 from cubemap.parcels.decide import Decider
 from cubemap.parcels.files import write_geopackage, write_geoparquet
 from cubemap.parcels.paint import Painter
@@ -141,13 +139,12 @@ def _segmentation(
 ) -> Segmentation:
     """The model's, with the job's own keys over it. A model that has none fits it to this cube."""
     keys = {key: value for key, value in settings.segment_keys.items() if value is not None}
-    if SEGMENTATION_FILE in model.files:
-        saved = Segmentation.from_json(json.loads(model.files[SEGMENTATION_FILE]))
-        if keys.get("layers", saved.settings.layers) == saved.settings.layers:
-            scale_from = "job" if "scale" in keys else saved.scale_from
-            return replace(
-                saved, settings=saved.settings.model_copy(update=keys), scale_from=scale_from
-            )
+    saved = saved_segmentation(model)
+    if saved and keys.get("layers", saved.settings.layers) == saved.settings.layers:
+        scale_from = "job" if "scale" in keys else saved.scale_from
+        return replace(
+            saved, settings=saved.settings.model_copy(update=keys), scale_from=scale_from
+        )
     stored = runner.once(
         "segmentation",
         fingerprint(keys, model.card, versions.of()),

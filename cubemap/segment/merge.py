@@ -16,12 +16,14 @@ from numba import njit
 from numpy.typing import NDArray
 
 Labels = NDArray[np.int32]
-Regions = NDArray[np.float32]
+Records = NDArray[Any]
+Indices = NDArray[np.uint32]
 
-# A region is a row of these, followed by each layer's mean and then its sum of squared deviations.
-SIZE, PERIMETER, TOP, LEFT, BOTTOM, RIGHT, HETEROGENEITY, MEANS = range(8)
-_EDGE = np.dtype([("a", "i4"), ("b", "i4"), ("length", "f4"), ("cost", "f4")])
+# Region a starts before region b, so its top is that of both. Unsigned indices spare the kernels
+# Python's check for counting from the end.
+_EDGE = np.dtype([("a", "u4"), ("b", "u4"), ("length", "f4"), ("cost", "f4")])
 _NONE = np.iinfo(np.int64).max
+_ALONE = np.uint32(2**32 - 1)
 _UNKNOWN = np.float32(-np.inf)
 _FORBIDDEN = np.float32(np.inf)
 
@@ -48,39 +50,61 @@ def merge_regions(
     than `max_extent` pixels high or wide. Then regions under `min_size` pixels merge at any cost.
     """
     weights = tuple(np.float32([1 - shape, shape * compactness, shape * (1 - compactness)]))
-    regions = describe(layers, labels)
-    edges = _borders(labels)
-    merged = _merge(regions, edges, weights, scale**2, np.float32(max_extent), float(min_size))
-    return np.append(merged, np.int32(-1))[labels]
+    regions, edges = describe(layers, labels), _borders(labels)
+    n, spare = len(regions), np.empty_like(edges)
+    _weigh(regions, weights)
+    if n < np.count_nonzero(labels >= 0):
+        edges = _rewire(edges, np.arange(n, dtype=np.uint32), np.full(n, _ALONE), n, spare)
+    history = []
+    for small in (0.0, float(min_size)):
+        while True:
+            _price(regions, edges, weights, max_extent)
+            partner = _pair_up(regions[:n], edges, float(scale) ** 2, small)
+            renamed, left = _fuse(regions, edges, partner)
+            if left == n:
+                break
+            history.append(renamed)
+            edges, n = _rewire(edges, renamed, partner, left, spare), left
+    final = np.arange(n, dtype=np.int32)
+    for renamed in reversed(history):
+        final = final.take(renamed)
+    return np.append(final, np.int32(-1)).take(labels)
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
-def describe(layers: NDArray[np.float32], labels: Labels) -> Regions:
-    """Each region's row, all but its heterogeneity."""
-    height, width, n_layers = layers.shape
-    regions = np.zeros((labels.max() + 1, MEANS + 2 * n_layers), np.float32)
-    for y in range(height):
-        for x in range(width):
-            r = labels[y, x]
-            if r < 0:
-                continue
-            if regions[r, SIZE] == 0:
-                regions[r, TOP], regions[r, LEFT] = y, x
-            regions[r, SIZE] += 1
-            joined = int(x > 0 and labels[y, x - 1] == r) + int(y > 0 and labels[y - 1, x] == r)
-            regions[r, PERIMETER] += 4 - 2 * joined
-            regions[r, LEFT], regions[r, BOTTOM] = min(regions[r, LEFT], np.float32(x)), y + 1
-            regions[r, RIGHT] = max(regions[r, RIGHT], np.float32(x + 1))
-            share = np.float32(1) / regions[r, SIZE]
-            for k in range(n_layers):
-                step = layers[y, x, k] - regions[r, MEANS + k]
-                regions[r, MEANS + k] += step * share
-                regions[r, MEANS + n_layers + k] += step * (step - step * share)
+def describe(layers: NDArray[np.float32], labels: Labels) -> Records:
+    """A record for each region. `squares` sums each layer's squared deviations from its `mean`."""
+    numbers = [(name, "f4") for name in ("size", "perimeter", "heterogeneity")]
+    box = [(name, "i2") for name in ("top", "left", "bottom", "right")]
+    series = [(name, "f4", layers.shape[-1:]) for name in ("mean", "squares")]
+    regions = np.zeros(labels.max() + 1, np.dtype([*numbers, *box, *series], align=True))
+    _add_pixels(layers, labels, regions)
     return regions
 
 
+@njit(cache=True, nogil=True, error_model="numpy")
+def _add_pixels(layers: NDArray[np.float32], labels: Labels, regions: Records) -> None:
+    for y in range(labels.shape[0]):
+        for x in range(labels.shape[1]):
+            r = labels[y, x]
+            if r < 0:
+                continue
+            region = regions[r]
+            if region.size == 0:
+                region.top, region.left = y, x
+            region.size += np.float32(1)
+            joined = int(x > 0 and labels[y, x - 1] == r) + int(y > 0 and labels[y - 1, x] == r)
+            region.perimeter += np.float32(4 - 2 * joined)
+            region.left, region.right = min(region.left, x), max(region.right, x + 1)
+            region.bottom = y + 1
+            share = np.float32(1) / region.size
+            for k in range(len(region.mean)):
+                step = layers[y, x, k] - region.mean[k]
+                region.mean[k] += step * share
+                region.squares[k] += step * (step - step * share)
+
+
 @njit(cache=True, nogil=True)
-def _borders(labels: Labels) -> NDArray[Any]:
+def _borders(labels: Labels) -> Records:
     """An edge for each side that pixels of two regions share."""
     height, width = labels.shape
     edges, n = np.empty(2 * labels.size, _EDGE), 0
@@ -96,163 +120,113 @@ def _borders(labels: Labels) -> NDArray[Any]:
 
 
 @njit(cache=True, nogil=True, error_model="numpy")
-def _merge(
-    regions: Regions,
-    edges: NDArray[Any],
-    weights: Any,
-    limit: float,
-    max_extent: np.float32,
-    min_size: float,
-) -> NDArray[np.int32]:
-    """For each region, the index of the one that it ends in."""
-    n = len(regions)
-    for r in range(n):
-        regions[r, HETEROGENEITY] = _own_heterogeneity(regions, r, weights)
-    spare, cheapest = np.empty_like(edges), np.empty(n, np.int64)
-    edges = _rewire(edges, np.arange(n, dtype=np.int32), np.full(n, -1, np.int32), n, spare)
-    history = []
-    for small in (0.0, min_size):
-        while True:
-            partner = _pair_up(regions, edges, cheapest[:n], weights, limit, max_extent, small)
-            renamed, left = _fuse(regions, edges, partner)
-            if left == n:
-                break
-            history.append(renamed)
-            edges, n = _rewire(edges, renamed, partner, left, spare), left
-    final = np.arange(n, dtype=np.int32)
-    for renamed in history[::-1]:
-        for r in range(len(renamed)):
-            renamed[r] = final[renamed[r]]
-        final = renamed
-    return final
+def _weigh(regions: Records, weights: Any) -> None:
+    for r in range(len(regions)):
+        region, spread = regions[r], np.float32(0)
+        for k in range(len(region.mean)):
+            spread += np.sqrt(region.size * region.squares[k])
+        sides = region.bottom - region.top + region.right - region.left
+        region.heterogeneity = _heterogeneity(spread, region.size, region.perimeter, sides, weights)
 
 
 @njit(cache=True, nogil=True, error_model="numpy")
-def _pair_up(
-    regions: Regions,
-    edges: NDArray[Any],
-    cheapest: NDArray[np.int64],
-    weights: Any,
-    limit: float,
-    max_extent: np.float32,
-    small: float,
-) -> NDArray[np.int32]:
-    """For each region, the edge along which it merges in this round, or -1."""
+def _price(regions: Records, edges: Records, weights: Any, max_extent: int) -> None:
+    """Work out the costs that are unknown."""
+    due, n_due = np.empty(len(edges), np.uint32), 0
+    for e in range(len(edges)):
+        due[n_due] = e
+        n_due += edges[e].cost == _UNKNOWN
+    for i in range(n_due):
+        edge = edges[due[i]]
+        a, b = regions[edge.a], regions[edge.b]
+        size, pairs, spread = a.size + b.size, a.size * b.size, np.float32(0)
+        for k in range(len(a.mean)):
+            step = a.mean[k] - b.mean[k]
+            spread += np.sqrt(size * (a.squares[k] + b.squares[k]) + pairs * step * step)
+        height = max(a.bottom, b.bottom) - a.top
+        width = max(a.right, b.right) - min(a.left, b.left)
+        perimeter = a.perimeter + b.perimeter - edge.length - edge.length
+        merged = _heterogeneity(spread, size, perimeter, height + width, weights)
+        fits = max(height, width) <= max_extent
+        edge.cost = merged - a.heterogeneity - b.heterogeneity if fits else _FORBIDDEN
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def _heterogeneity(spread: Any, size: Any, perimeter: Any, sides: int, weights: Any) -> np.float32:
+    colour, compact, smooth = weights
+    form = compact * np.sqrt(size) + smooth * size / np.float32(2 * sides)
+    return colour * spread + perimeter * form
+
+
+@njit(cache=True, nogil=True)
+def _pair_up(regions: Records, edges: Records, limit: float, small: float) -> Indices:
+    """For each region, the edge along which it merges in this round, or `_ALONE`."""
+    cheapest = np.full(len(regions), _NONE)
     for e in range(len(edges)):
         edge = edges[e]
-        if edge.cost == _UNKNOWN:
-            edge.cost = _cost(regions, edge.a, edge.b, edge.length, weights, max_extent)
-    cheapest[:] = _NONE
-    for e in range(len(edges)):
-        edge = edges[e]
-        if edge.cost < limit or (
-            edge.cost != _FORBIDDEN and min(regions[edge.a, SIZE], regions[edge.b, SIZE]) < small
-        ):
-            rank = _rank(edge.cost, e)
-            cheapest[edge.a] = min(cheapest[edge.a], rank)
-            cheapest[edge.b] = min(cheapest[edge.b], rank)
-    partner = np.full(len(cheapest), -1, np.int32)
-    for r in range(len(cheapest)):
+        wanted = edge.cost < limit
+        if small and edge.cost != _FORBIDDEN:
+            wanted |= min(regions[edge.a].size, regions[edge.b].size) < small
+        rank = _rank(edge.cost, e) if wanted else _NONE
+        cheapest[edge.a] = min(cheapest[edge.a], rank)
+        cheapest[edge.b] = min(cheapest[edge.b], rank)
+    partner = np.full(len(regions), _ALONE)
+    for r in range(len(regions)):
         if cheapest[r] != _NONE:
             e = _edge_of(cheapest[r])
-            partner[r] = e if cheapest[edges[e].a] == cheapest[edges[e].b] else -1
+            partner[r] = e if cheapest[edges[e].a] == cheapest[edges[e].b] else _ALONE
     return partner
 
 
-@njit(cache=True, nogil=True, inline="always")
+@njit(cache=True, nogil=True)
 def _rank(cost: np.float32, edge: int) -> int:
     """An integer that sorts like `cost`. Equal costs fall in a scrambled order of their edges."""
-    bits = int(np.float32(cost).view(np.int32))
+    bits = np.int64(np.float32(cost).view(np.int32))
     return (bits ^ (bits >> 31 & 0x7FFFFFFF)) << 32 | edge * 0x9E3779B1 & 0xFFFFFFFF
 
 
-@njit(cache=True, nogil=True, inline="always")
-def _edge_of(rank: int) -> int:
+@njit(cache=True, nogil=True)
+def _edge_of(rank: int) -> np.uint32:
     """The factor is the inverse of that in `_rank`, modulo 2**32."""
-    return (rank & 0xFFFFFFFF) * 0x0E8B2F51 & 0xFFFFFFFF
-
-
-@njit(cache=True, nogil=True, error_model="numpy", inline="always")
-def _cost(
-    regions: Regions, a: int, b: int, shared: np.float32, weights: Any, max_extent: np.float32
-) -> np.float32:
-    height = max(regions[a, BOTTOM], regions[b, BOTTOM]) - min(regions[a, TOP], regions[b, TOP])
-    width = max(regions[a, RIGHT], regions[b, RIGHT]) - min(regions[a, LEFT], regions[b, LEFT])
-    if max(height, width) > max_extent:
-        return _FORBIDDEN
-    n_layers = (regions.shape[1] - MEANS) // 2
-    size, pairs = regions[a, SIZE] + regions[b, SIZE], regions[a, SIZE] * regions[b, SIZE]
-    spread = np.float32(0)
-    for k in range(MEANS, MEANS + n_layers):
-        step = regions[a, k] - regions[b, k]
-        squares = regions[a, k + n_layers] + regions[b, k + n_layers]
-        spread += np.sqrt(size * squares + pairs * step * step)
-    perimeter = regions[a, PERIMETER] + regions[b, PERIMETER] - shared - shared
-    merged = _heterogeneity(spread, size, perimeter, height + width, weights)
-    return merged - regions[a, HETEROGENEITY] - regions[b, HETEROGENEITY]
-
-
-@njit(cache=True, nogil=True, error_model="numpy", inline="always")
-def _own_heterogeneity(regions: Regions, r: int, weights: Any) -> np.float32:
-    spread = np.float32(0)
-    for k in range((regions.shape[1] + MEANS) // 2, regions.shape[1]):
-        spread += np.sqrt(regions[r, SIZE] * regions[r, k])
-    sides = regions[r, BOTTOM] - regions[r, TOP] + regions[r, RIGHT] - regions[r, LEFT]
-    return _heterogeneity(spread, regions[r, SIZE], regions[r, PERIMETER], sides, weights)
-
-
-@njit(cache=True, nogil=True, error_model="numpy", inline="always")
-def _heterogeneity(spread: Any, size: Any, perimeter: Any, sides: Any, weights: Any) -> np.float32:
-    colour, compact, smooth = weights
-    return colour * spread + perimeter * (compact * np.sqrt(size) + smooth * size / (sides + sides))
+    return np.uint32(rank * 0x0E8B2F51)
 
 
 @njit(cache=True, nogil=True, error_model="numpy")
-def _fuse(
-    regions: Regions, edges: NDArray[Any], partner: NDArray[np.int32]
-) -> tuple[NDArray[np.int32], int]:
-    """Merge the pairs and close up the rows. Gives each region's new index, and their count."""
-    n_layers = (regions.shape[1] - MEANS) // 2
-    renamed, left = np.empty(len(partner), np.int32), 0
-    for b in range(len(partner)):
-        if partner[b] < 0 or edges[partner[b]].a == b:
-            renamed[b] = left
-            for k in range(regions.shape[1]):
-                regions[left, k] = regions[b, k]
+def _fuse(regions: Records, edges: Records, partner: Indices) -> tuple[Indices, int]:
+    """Merge the pairs and close up the rest. Gives each region's new index, and their count."""
+    renamed, left = np.empty(len(partner), np.uint32), 0
+    for r in range(len(partner)):
+        if partner[r] == _ALONE or edges[partner[r]].a == r:
+            renamed[r], regions[left] = left, regions[r]
             left += 1
             continue
-        edge = edges[partner[b]]
-        a = renamed[b] = renamed[edge.a]
-        share = regions[b, SIZE] / (regions[a, SIZE] + regions[b, SIZE])
-        for k in range(MEANS, MEANS + n_layers):
-            step = regions[b, k] - regions[a, k]
-            regions[a, k] += step * share
-            between = step * step * share * regions[a, SIZE]
-            regions[a, k + n_layers] += regions[b, k + n_layers] + between
-        regions[a, SIZE] += regions[b, SIZE]
-        regions[a, PERIMETER] += regions[b, PERIMETER] - edge.length - edge.length
-        regions[a, HETEROGENEITY] += regions[b, HETEROGENEITY] + edge.cost
-        for k in (TOP, LEFT):
-            regions[a, k] = min(regions[a, k], regions[b, k])
-        for k in (BOTTOM, RIGHT):
-            regions[a, k] = max(regions[a, k], regions[b, k])
+        edge = edges[partner[r]]
+        renamed[r] = renamed[edge.a]
+        a, b = regions[renamed[r]], regions[r]
+        share = b.size / (a.size + b.size)
+        for k in range(len(a.mean)):
+            step = b.mean[k] - a.mean[k]
+            a.mean[k] += step * share
+            a.squares[k] += b.squares[k] + step * step * share * a.size
+        a.size += b.size
+        a.perimeter += b.perimeter - edge.length - edge.length
+        a.heterogeneity += b.heterogeneity + edge.cost
+        a.left, a.right, a.bottom = (
+            min(a.left, b.left),
+            max(a.right, b.right),
+            max(a.bottom, b.bottom),
+        )
     return renamed, left
 
 
 @njit(cache=True, nogil=True)
-def _rewire(
-    edges: NDArray[Any],
-    renamed: NDArray[np.int32],
-    partner: NDArray[np.int32],
-    n: int,
-    spare: NDArray[Any],
-) -> NDArray[Any]:
+def _rewire(edges: Records, renamed: Indices, partner: Indices, n: int, spare: Records) -> Records:
     """One edge for each two renamed neighbours. A counting sort brings twin edges together."""
-    ends = np.zeros(n + 1, np.int32)
+    ends = np.zeros(n + 1, np.uint32)
     for e in range(len(edges)):
         edge = edges[e]
         a, b = renamed[edge.a], renamed[edge.b]
-        edge.cost = edge.cost if max(partner[edge.a], partner[edge.b]) < 0 else _UNKNOWN
+        edge.cost = edge.cost if partner[edge.a] & partner[edge.b] == _ALONE else _UNKNOWN
         edge.a, edge.b = min(a, b), max(a, b)
         ends[edge.a + 1] += 1
     for r in range(n):
@@ -260,13 +234,15 @@ def _rewire(
     for e in range(len(edges)):
         spare[ends[edges[e].a]] = edges[e]
         ends[edges[e].a] += 1
-    latest, kept = np.zeros(n, np.int32), 0
+    # For each region, the last neighbour before it that it was joined to, and by which edge.
+    joined_to, joined_by = np.arange(n, dtype=np.uint32), np.zeros(n, np.uint32)
+    kept = np.uint32(0)
+    # An edge inside a region is written too, and then overwritten: a branch would cost more.
     for e in range(len(edges)):
         edge = spare[e]
-        twin = latest[edge.b]
-        if twin < kept and edges[twin].a == edge.a and edges[twin].b == edge.b:
-            edges[twin].length += edge.length
-        elif edge.a != edge.b:
-            edges[kept], latest[edge.b] = edge, kept
-            kept += 1
+        is_border, is_twin = edge.a != edge.b, joined_to[edge.b] == edge.a
+        at = joined_by[edge.b] if is_border & is_twin else kept
+        edge.length += edges[at].length if is_twin else np.float32(0)
+        edges[at], joined_to[edge.b], joined_by[edge.b] = edge, edge.a, at
+        kept = np.uint32(kept + (is_border & (not is_twin)))
     return edges[:kept]

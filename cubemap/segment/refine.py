@@ -4,11 +4,13 @@ Merging never takes a step back, so a pixel that noise sent across a field's edg
 rounds stays there. Once the regions' means are known, border pixels can choose again.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from cubemap.segment.merge import BOTTOM, LEFT, MEANS, RIGHT, TOP, Labels, Regions, describe
+from cubemap.segment.merge import Labels, Records, describe
 
 SWEEPS = 4
 PULL = 2.0
@@ -18,22 +20,15 @@ PULL = 2.0
 def refine_borders(layers: NDArray[np.float32], labels: Labels, max_extent: int) -> Labels:
     """Move border pixels to the neighbour that they resemble most (iterated conditional modes)."""
     padded = np.pad(labels, 1, constant_values=-1)
-    _sweep(layers, padded, describe(layers, labels), max_extent, PULL, SWEEPS)
+    _sweep(layers, padded, describe(layers, labels), max_extent)
     return _connected(padded)
 
 
 @njit(cache=True, nogil=True)
-def _sweep(
-    layers: NDArray[np.float32],
-    padded: Labels,
-    regions: Regions,
-    max_extent: int,
-    pull: float,
-    sweeps: int,
-) -> None:
+def _sweep(layers: NDArray[np.float32], padded: Labels, regions: Records, max_extent: int) -> None:
     height, width, n_layers = layers.shape
     # A quarter of the pixels at a time, none of them neighbours, so that borders do not drift.
-    for turn in range(4 * sweeps):
+    for turn in range(4 * SWEEPS):
         for y in range(turn % 2, height, 2):
             for x in range((turn + turn // 2) % 2, width, 2):
                 own = padded[y + 1, x + 1]
@@ -41,35 +36,27 @@ def _sweep(
                 left, right = padded[y + 1, x], padded[y + 1, x + 2]
                 if own < 0 or (up ^ own) | (down ^ own) | (left ^ own) | (right ^ own) == 0:
                     continue
-                best, least = own, np.inf
+                best, least = -1, np.inf
                 for r in (own, up, down, left, right):
-                    if r < 0 or (r in (own, best) and least < np.inf):
+                    is_tried = r == best or (r == own and best >= 0)
+                    if r < 0 or is_tried or _extent_with(regions[r], y, x) > max_extent:
                         continue
-                    if _extent_with(regions, r, y, x) > max_extent:
-                        continue
-                    alike = -int(r == own)
-                    for near in range(3):
-                        for across in range(3):
-                            alike += padded[y + near, x + across] == r
-                    distance = np.float32(0)
+                    misfit = PULL * (r == own)  # The pixel is no neighbour of its own.
+                    for near in range(y, y + 3):
+                        for across in range(x, x + 3):
+                            misfit -= PULL * (padded[near, across] == r)
                     for k in range(n_layers):
-                        distance += (layers[y, x, k] - regions[r, MEANS + k]) ** 2
-                    if distance - pull * alike < least:
-                        best, least = r, distance - pull * alike
-                if best != own:
-                    padded[y + 1, x + 1] = best
-                    regions[best, TOP] = min(regions[best, TOP], y)
-                    regions[best, LEFT] = min(regions[best, LEFT], x)
-                    regions[best, BOTTOM] = max(regions[best, BOTTOM], y + 1)
-                    regions[best, RIGHT] = max(regions[best, RIGHT], x + 1)
+                        misfit += (layers[y, x, k] - regions[r].mean[k]) ** 2
+                    if misfit < least:
+                        best, least = r, misfit
+                padded[y + 1, x + 1], region = best, regions[best]
+                region.top, region.bottom = min(region.top, y), max(region.bottom, y + 1)
+                region.left, region.right = min(region.left, x), max(region.right, x + 1)
 
 
-@njit(cache=True, nogil=True, inline="always")
-def _extent_with(regions: Regions, r: int, y: int, x: int) -> float:
-    return max(
-        max(regions[r, BOTTOM] - y, y + 1 - regions[r, TOP]),
-        max(regions[r, RIGHT] - x, x + 1 - regions[r, LEFT]),
-    )
+@njit(cache=True, nogil=True)
+def _extent_with(region: Any, y: int, x: int) -> int:
+    return max(region.bottom - y, y + 1 - region.top, region.right - x, x + 1 - region.left)
 
 
 @njit(cache=True, nogil=True)

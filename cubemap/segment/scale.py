@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cubemap.segment.merge import MEANS, describe, single_pixels
+from cubemap.segment.merge import describe, single_pixels
 from cubemap.segment.segmenter import Segmenter
 
 SCALES = np.round(2 ** np.arange(1, 4.3, 0.25), 1)
@@ -43,4 +43,4 @@ def _ladder(
     for scale in SCALES:
         labels = segmenter.merge(layers, labels, scale=float(scale))
         regions = describe(layers, labels)
-        yield len(regions), regions[:, MEANS + n_layers :].sum(dtype=np.float64) / n_layers
+        yield len(regions), regions["squares"].sum(dtype=np.float64) / n_layers

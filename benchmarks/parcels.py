@@ -1,0 +1,53 @@
+"""The segmentation kernel and the whole parcels stage, beside scikit-image's SLIC."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from skimage.segmentation import slic
+
+from benchmarks.counties import FOLDER, County
+from benchmarks.ready_made import SEGMENT_PIXELS
+from benchmarks.report import Row, best_of
+from benchmarks.whole_job import PARCELS
+from cubemap.classify.stage import classify
+from cubemap.job.load import load_job
+from cubemap.models.segmentation import saved_segmentation
+from cubemap.parcels.stage import make_parcels
+from cubemap.runtime.cluster import Cluster
+from cubemap.runtime.runner import Runner
+from cubemap.runtime.storage import Folder
+from cubemap.stages.cubes import build_cube, prepare_cube, stack_of
+from cubemap.stages.preflight import read_inputs
+from cubemap.stages.train import train
+
+
+def measure(size: int = 2048) -> Iterator[Row]:
+    county = County.simulate(size)
+    with tempfile.TemporaryDirectory(dir=FOLDER) as output, Cluster() as cluster:
+        inputs = read_inputs(load_job(county.job, [*PARCELS, f"output={output}"]))
+        runner = Runner(inputs.output, cluster)
+        prepared = prepare_cube(runner, inputs, build_cube(runner, inputs)[0])
+        model, (stack, versions) = train(runner, inputs, prepared), stack_of(prepared)
+        pixels = classify(runner, model, stack, versions, None)
+
+        def stage() -> None:
+            """In a folder of its own, so that it cannot reuse the segments of training."""
+            empty = Path(tempfile.mkdtemp(dir=output))
+            fresh = Runner(Folder.at(empty), cluster)
+            make_parcels(fresh, inputs.job.parcels, None, model, stack, versions, pixels).write(
+                empty
+            )
+
+        stage_s, workers = best_of(stage), cluster.cpus
+        segmentation = saved_segmentation(model)
+        layers = segmentation.projection(stack.read(stack.grid.window))
+
+    valid, count = np.ones(layers.shape[:2], bool), size**2 // SEGMENT_PIXELS
+    kernel_s = best_of(lambda: segmentation.segmenter(layers, valid))
+    slic_s = best_of(lambda: slic(layers, count, compactness=0.2))
+    what = f"{size} x {size}, {layers.shape[-1]} layers"
+    yield Row(f"Segmentation kernel, {what}", "SLIC", kernel_s, slic_s, 1, "one core each")
+    note = f"{workers} workers: layers, segments, the {model.card.parcels['rule']}, map, polygons"
+    yield Row(f"Parcels stage, {what}", "SLIC alone", stage_s, slic_s, 1 / 3, note)
