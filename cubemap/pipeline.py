@@ -21,6 +21,7 @@ from cubemap.stages import STAGES
 from cubemap.stages.cubes import build_cube, prepare_cube, stack_of
 from cubemap.stages.limits import check_limits
 from cubemap.stages.preflight import Inputs, read_inputs
+from cubemap.stages.reach import check_nodes_see_scenes
 from cubemap.stages.summary import describe_inputs
 from cubemap.stages.train import train
 
@@ -45,6 +46,7 @@ def run(
         check_limits(inputs.plans.values(), inputs.period, inputs.output)
     with open_runner(inputs.output, workers) as runner:
         check_output(runner)
+        check_nodes_see_scenes(runner.cluster, inputs)
         runner.warn(*inputs.job.notes)
         summary = describe_inputs(inputs) | {"warnings": runner.warnings}
         for finished in _stages(runner, inputs, summary, until):
@@ -96,7 +98,9 @@ def _stages(runner: Runner, inputs: Inputs, summary: dict[str, Any], until: str)
     yield "assess"
 
     zones = inputs.checks.zones.shapes if inputs.checks.zones else None
-    publish_products(runner, job.products, final, pixels, parcels, model, summary, zones)
+    publish_products(
+        runner, job.products, final, pixels, parcels, model, summary, zones, inputs.previous
+    )
     yield "publish"
 
 

@@ -27,6 +27,7 @@ from cubemap.errors import CubemapError
 from cubemap.inputs.class_rasters import read_class_names
 from cubemap.inputs.rasters import find_files
 from cubemap.job.fields import is_url
+from cubemap.runtime.copies import on_disk
 from cubemap.urls import scrubbed, unsigned
 from cubemap.window import Window
 
@@ -96,8 +97,8 @@ class _Part:
     """One file of a map."""
 
     def __init__(self, path: str, nodata: int | None, legend: Legend) -> None:
-        self.path, self._location, self._legend = unsigned(path), path, legend
-        with _reading(path), rasterio.open(path) as dataset:
+        self.path, self._location, self._legend = unsigned(path), on_disk(path), legend
+        with _reading(path), rasterio.open(self._location) as dataset:
             _check(dataset)
             self.geobox = GeoBox(dataset.shape, dataset.transform, dataset.crs.to_wkt())
             self._nodata = [value for value in (dataset.nodata, nodata) if value is not None]

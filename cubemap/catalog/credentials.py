@@ -11,9 +11,13 @@ from cubemap.catalog.listings import Listing
 from cubemap.catalog.providers import Provider, S3Service, filled_in
 from cubemap.catalog.tokens import Signer
 from cubemap.errors import CubemapError
+from cubemap.runtime.buckets import s3_settings
 from cubemap.urls import unsigned
 
-_AWS_VARIABLES = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN", "NO_SIGN_REQUEST")
+_AWS_VARIABLES = (
+    *("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN"),
+    *("NO_SIGN_REQUEST", "REGION", "DEFAULT_REGION"),
+)
 
 
 def access_for(provider: Provider) -> Access:
@@ -87,7 +91,7 @@ def _provider_keys(service: S3Service) -> dict[str, str]:
 def _own_keys() -> dict[str, str]:
     names = (f"AWS_{name}" for name in _AWS_VARIABLES)
     keys = {name: os.environ[name] for name in names if name in os.environ}
-    endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT")
+    endpoint = dict(s3_settings()).get("endpoint")
     return keys | (_endpoint(endpoint) if endpoint else {})
 
 

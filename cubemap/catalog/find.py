@@ -11,6 +11,7 @@ from cubemap.catalog.coverage import report_gaps
 from cubemap.catalog.credentials import access_for, require_keys, unsigned_listings, without_tokens
 from cubemap.catalog.files import list_image_files, list_series_files, sensor_of_files
 from cubemap.catalog.filters import Filters
+from cubemap.catalog.headers import with_bucket_versions
 from cubemap.catalog.images import image_of, list_images
 from cubemap.catalog.items import Item, to_listing
 from cubemap.catalog.listings import Listing, Notes
@@ -133,6 +134,8 @@ def _from_catalog(source: Source, filters: Filters) -> _Listed:
     listings = listed(found.items)
     host = host_of((a.href for listing in listings for a in listing.assets.values()), provider)
     listings, access = unsigned_listings(listings, access_for(host))
+    if not (host.s3 or host.known_by):
+        listings = with_bucket_versions(listings, access)
 
     def twins() -> list[Listing]:
         # Collection 1 is public. Another copy with a token of its own could not be opened here.

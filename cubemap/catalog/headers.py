@@ -2,20 +2,20 @@
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pyproj
 import shapely
-from obstore.exceptions import BaseError
+from obstore.exceptions import BaseError, PermissionDeniedError
 from rasterio.windows import Window
 from shapely.affinity import affine_transform
 from shapely.geometry.base import BaseGeometry
 
 from cubemap.catalog.access import Access, ReadError
-from cubemap.catalog.listings import local_version
+from cubemap.catalog.listings import Listing, local_version
 from cubemap.catalog.web import THREADS, Web
 from cubemap.errors import CubemapError
 from cubemap.job.fields import is_url
@@ -67,10 +67,30 @@ def read_versions(hrefs: Iterable[str], access: Access) -> dict[str, str]:
     return _for_each(version, list(hrefs), access)
 
 
+def with_bucket_versions(listings: list[Listing], access: Access) -> list[Listing]:
+    """Users replace files in their own buckets without a word to the catalog."""
+    hrefs = {a.href for one in listings for a in one.assets.values() if a.href.startswith("s3://")}
+    versions = _for_each(_bucket_version, list(hrefs), access)
+
+    def stamped(listing: Listing) -> Listing:
+        assets = listing.assets.items()
+        own = {band: replace(a, version=versions[a.href]) for band, a in assets if a.href in hrefs}
+        return replace(listing, assets=listing.assets | own) if own else listing
+
+    return list(map(stamped, listings))
+
+
+def _bucket_version(href: str) -> str:
+    folder, _, name = href.rpartition("/")
+    try:
+        return Folder(folder).version(name) or ""
+    except PermissionDeniedError:
+        return ""  # So S3 answers for a missing file. Reading it names the fault.
+
+
 def _remote_version(href: str, access: Access, web: Web) -> str:
     if not is_http(href):
-        folder, _, name = href.rpartition("/")
-        return Folder(folder).version(name) or ""
+        return _bucket_version(href)
     # Not HEAD, which a pre-signed address refuses.
     with web.send(
         "GET", access.address(href), headers={"Range": "bytes=0-0"}, stream=True

@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from cubemap.assessment.change import Transitions
     from cubemap.assessment.checks import Checks
 
-WHOLE_MAP = "(all)"
-
 
 @click.command("change")
 @click.argument("before", metavar="A")
@@ -40,12 +38,12 @@ def command(before: str, after: str, output: Path, as_json: bool, **options: Any
 
     from cubemap.assessment.change import Transitions, measure_change
     from cubemap.assessment.text import change_text
+    from cubemap.products.change import write_change
 
     maps = Transitions(before, after, options["nodata"])
     change = measure_change(maps, _read_checks(maps, options))
     with drafts_for(output) as drafts:
-        _write_map(maps, change.listed, drafts / "change.tif")
-        _write_table(change.summary, drafts / "change.csv")
+        write_change(drafts, maps, change)
     show(change.summary, as_json, change_text)
 
 
@@ -63,33 +61,3 @@ def _read_checks(maps: Transitions, options: dict[str, Any]) -> Checks:
         with_both_years(file, options["to_column"], maps) if file else None,
         read_checks(None, zone_file).zones,
     )
-
-
-def _write_map(maps: Transitions, listed: list[int], path: Path) -> None:
-    import numpy as np
-
-    from cubemap.assessment.kernels import OUTSIDE
-    from cubemap.assessment.streaming import blocks_of
-    from cubemap.products.class_cog import writing_class_cog
-    from cubemap.products.cog import as_ranges
-
-    names = [maps.legend.names[index] for index in listed]
-    with writing_class_cog(path, maps.geobox, names) as raster:
-        values = np.full(len(maps.legend.names) - OUTSIDE, raster.nodata, raster.dtypes[0])
-        values[listed] = range(len(listed))
-        for window in blocks_of(maps.geobox):
-            raster.write(values[maps.read(window)], 1, window=as_ranges(window))
-
-
-def _write_table(summary: dict[str, Any], path: Path) -> None:
-    import pandas as pd
-
-    from cubemap.products.tables import write_csv
-
-    rows = [
-        (zone, one["from"], one["to"], one["mapped_ha"], *one["area_ha"].values())
-        for zone, table in [(WHOLE_MAP, summary["transitions"]), *summary["zones"].items()]
-        for one in table
-    ]
-    columns = ["zone", "from", "to", "mapped_ha", "area_ha", "low_ha", "high_ha"]
-    write_csv(pd.DataFrame(rows, columns=columns), path)

@@ -21,6 +21,7 @@ from geopandas import GeoDataFrame, GeoSeries
 from cubemap.errors import CubemapError
 from cubemap.inputs.tables import COORDINATE_ADVICE, Rows, find_header, points_of
 from cubemap.job.fields import VectorFile, is_url
+from cubemap.runtime.copies import on_disk
 from cubemap.urls import scrubbed, unsigned
 
 _ZIPPED = (".shp", ".gpkg", ".geojson", ".kml", ".fgb", ".tab", ".gml")
@@ -40,11 +41,12 @@ class FileLayer:
 
 def list_layers(file: VectorFile) -> list[FileLayer]:
     """The layers that hold geometries or coordinates. There is at least one."""
+    given, file = file.path, file.model_copy(update={"path": on_disk(file.path)})
     lister = _LISTERS.get(PurePosixPath(file.path).suffix.lower(), _gdal_layers)
     with _reading(file):
         layers = lister(file)
     if not layers:
-        raise CubemapError(f"{file.path} holds no geometries. {COORDINATE_ADVICE}")
+        raise CubemapError(f"{given} holds no geometries. {COORDINATE_ADVICE}")
     return layers
 
 

@@ -44,10 +44,11 @@ def _read(job: str | Path | Mapping[str, Any]) -> tuple[str, str | Path, Any]:
         return "The job", Path.cwd(), job
     folder, _, name = str(job).rpartition("/")
     if is_url(str(job)):
-        from cubemap.runtime.storage import Folder
+        from cubemap.runtime.storage import Folder, storage_faults
 
         home: str | Path = folder
-        text = Folder.at(folder).read(name)
+        with storage_faults():
+            text = Folder.at(folder).read(name)
     else:
         path = Path(job).expanduser().absolute()
         home, text = path.parent, path.read_bytes() if path.is_file() else None

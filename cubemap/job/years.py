@@ -46,20 +46,21 @@ def job_of_year(
         )
 
     notes, surveys = [], []
-    if dated.reference and year not in _years(dated.reference, written, year):
+    if dated.reference and year not in _years(dated.reference, written, period):
         moved["reference"] = None
         notes.append(
             f"The reference is not used, because it is not of {year}. Put {{year}} in its path, "
             "or list the years that it holds for in reference.years."
         )
     if dated.labels:
-        years, model = _years(dated.labels, written, year), content.get("model")
+        years, model = _years(dated.labels, written, period), content.get("model")
         is_trained = isinstance(model, Mapping) and "path" not in model
         if is_trained and year not in years and dated.labels.years is None:
+            [of] = years
             raise CubemapError(
-                f"The labels are of {written}, and fields change crops by {year}. Put {{year}} in "
-                f"their path, or set labels.years: [{written}] to learn from {written}'s imagery, "
-                "or labels.years: all if they hold in every year."
+                f"The labels are of {of}, and fields change crops by {year}. Put {{year}} in "
+                f"their path, or set labels.years: [{of}] to learn from {of}'s imagery, or "
+                "labels.years: all if they hold in every year."
             )
         others = sorted(years - {year}) if is_trained else []
         surveys = [_survey_job(content, folder, period, other) for other in others]
@@ -82,10 +83,13 @@ def _names_year(path: Any) -> bool:
     return bool(YEAR_IN_PATH.search(str(path)))
 
 
-def _years(survey: _Survey, written: int, year: int) -> set[int]:
-    """The years that a survey is of. One that names none is of the year that the job names."""
+def _years(survey: _Survey, written: int, period: Period) -> set[int]:
+    """The years that a survey is of: those it lists, or its path's, or else the job file's."""
+    year = period.year
     if survey.years is None:
-        return {year if _names_year(survey.path) else written}
+        named = [year + int(offset or 0) for offset in YEAR_IN_PATH.findall(str(survey.path))]
+        is_of_season = any(period.start.year <= each <= year for each in named)
+        return {year if is_of_season else max(named, default=written)}
     if survey.years == "all":
         return {year}
     for each in survey.years:

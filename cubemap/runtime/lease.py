@@ -11,7 +11,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,13 +49,13 @@ class Lease:
 
 
 @contextlib.contextmanager
-def holding(runs: Folder, steps: dict[str, Any]) -> Iterator[Lease]:
-    """Hold the lease. `steps` is the run's progress, which is recorded as it changes."""
+def holding(runs: Folder, progress: Callable[[], dict[str, Any]]) -> Iterator[Lease]:
+    """Hold the lease, and record the run's `progress` as it changes."""
     record = {"state": "running", "started": time.time(), **_this_process(), "error": None}
     stopped = threading.Event()
 
     def current() -> dict[str, Any]:
-        return record | {"beat": time.time(), "steps": dict(steps)}
+        return record | {"beat": time.time()} | progress()
 
     def store() -> None:
         with contextlib.suppress(*STORAGE_ERRORS):  # The run's own writes will report it.
@@ -97,7 +97,7 @@ def latest_run(runs: Folder) -> tuple[int, dict[str, Any] | None]:
 
 def has_died(record: dict[str, Any], silence: float = SILENCE_SECONDS) -> bool:
     """Whether a run that never recorded its end has lost its process, or has long been silent."""
-    is_gone = record["host"] == socket.gethostname() and not _is_running(record["pid"])
+    is_gone = record.get("machine") == _this_machine() and not _is_running(record["pid"])
     return record["state"] == "running" and (is_gone or time.time() - record["beat"] > silence)
 
 
@@ -121,7 +121,12 @@ def _is_running(pid: int) -> bool:
 
 
 def _this_process() -> dict[str, Any]:
-    return {"host": socket.gethostname(), "pid": os.getpid()}
+    return {"host": socket.gethostname(), "machine": _this_machine(), "pid": os.getpid()}
+
+
+def _this_machine() -> str:
+    """Containers may share a host's name, but each numbers its processes from its own first."""
+    return f"{socket.gethostname()} {psutil.Process(psutil.pids()[0]).create_time()}"
 
 
 def _name(number: int) -> str:

@@ -1,11 +1,17 @@
 """Which units of work are done, and under which fingerprint."""
 
+import json
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
+from cubemap.errors import CubemapError
 from cubemap.runtime.storage import Folder, check_format
 
 FORMAT = 1
+READS_AT_ONCE = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +30,21 @@ class Ledger:
         return {unit: fingerprint for unit, _, fingerprint in marks}
 
     def result(self, unit: str, fingerprint: str) -> Any:
-        return (self.folder / unit).read_json(fingerprint)
+        content = (self.folder / unit).read(fingerprint)
+        if content is None:
+            raise CubemapError(
+                f"The record {self.folder}/{unit} was removed during the run. Run the job again."
+            )
+        return json.loads(content)
+
+    def results(self, fingerprints: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
+        """Each unit's name and result. In a bucket, one read after another would take hours."""
+        names = iter(fingerprints)
+        with ThreadPoolExecutor(READS_AT_ONCE) as pool:
+            each = pool.map if self.folder.is_remote else map
+            while batch := list(islice(names, 4 * READS_AT_ONCE)):
+                found = each(self.result, batch, map(fingerprints.__getitem__, batch))
+                yield from zip(batch, found, strict=True)
 
     def erase(self, unit: str) -> None:
         (self.folder / unit).clear()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,7 +28,7 @@ class StageRecord:
 
 
 @dataclass(frozen=True)
-class Results(Mapping[str, Any]):
+class Results:
     """What each unit of a step returned, by its name, read from the ledger when asked for."""
 
     ledger: Ledger
@@ -42,6 +42,12 @@ class Results(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.fingerprints)
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        return self.ledger.results(self.fingerprints)
+
+    def values(self) -> Iterator[Any]:
+        return (result for _, result in self.items())
 
 
 @dataclass
@@ -74,10 +80,18 @@ class Runner:
                 self.warnings.append(text)
                 say(f"warning: {text}")
 
-    @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
+    def check_lease(self) -> None:
+        """Raise if another run has taken the output over."""
         if self.lease:
             self.lease.check()
+
+    def progress(self) -> dict[str, Any]:
+        """What `cubemap status` shows."""
+        return {"stage": self._stage if self.stages else None, "steps": dict(self.steps)}
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        self.check_lease()
         self._stage, started = name, time.monotonic()
         record = self.stages.setdefault(name, StageRecord())
         yield
@@ -131,7 +145,12 @@ def open_runner(output: Folder, workers: int | None = None) -> Iterator[Runner]:
         )
     runner = Runner(output, Cluster(workers))
     runs = runner.work / RUNS_FOLDER
-    with storage_faults(), holding(runs, runner.steps) as lease, storage_faults(), runner.cluster:
+    with (
+        storage_faults(),
+        holding(runs, runner.progress) as lease,
+        storage_faults(),
+        runner.cluster,
+    ):
         runner.lease = lease
         runner.cluster.on_other_nodes(lease.check)
         yield runner
@@ -149,7 +168,11 @@ class _Recorded:
         self._check_lease()
         self.ledger.erase(unit.name)
         result = self.work(unit.task)
-        self._check_lease()
+        try:
+            self._check_lease()
+        except CubemapError:
+            self.ledger.erase(unit.name)  # This data may lie over a later run's, under its mark.
+            raise
         self.ledger.mark(unit.name, unit.fingerprint, result)
 
     def _check_lease(self) -> None:

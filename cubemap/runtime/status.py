@@ -9,11 +9,11 @@ from cubemap.runtime.runner import RUNS_FOLDER, WORK_FOLDER
 from cubemap.runtime.storage import Folder, storage_faults
 
 _MEANINGS = {
-    "running": "is running",
-    "finished": "finished",
-    "failed": "failed",
-    "interrupted": "was interrupted; a rerun picks up there",
-    "died": "died without a word; a rerun picks up there",
+    "running": "is running {stage}",
+    "finished": "finished, with {stage} as its last",
+    "failed": "failed in {stage}",
+    "interrupted": "was interrupted in {stage}; a rerun picks up there",
+    "died": "died in {stage}, or just after it; a rerun picks up there",
 }
 
 
@@ -29,10 +29,12 @@ def last_run(output: str) -> dict[str, Any]:
 
 def status_text(record: dict[str, Any]) -> str:
     started = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(record["started"]))
-    lines = [
-        f"The run of {started} on {record['host']} {_MEANINGS[record['state']]} "
-        f"({record['beat'] - record['started']:,.0f} s)."
-    ]
+    stage = f"the stage '{record['stage']}'" if record.get("stage") else "its first checks"
+    state, seconds = (
+        _MEANINGS[record["state"]].format(stage=stage),
+        record["beat"] - record["started"],
+    )
+    lines = [f"The run of {started} on {record['host']} {state} ({seconds:,.0f} s)."]
     width = max(map(len, record["steps"]), default=0)
     lines += [
         f"  {step:<{width}}  {count['done']:,} of {count['total']:,} done"

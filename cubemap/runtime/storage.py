@@ -3,32 +3,41 @@
 from __future__ import annotations
 
 import json
-import os
+import re
 import shutil
-from collections.abc import Iterator
+import socket
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from datetime import timedelta
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError
-from obstore.store import LocalStore, from_url
+from obstore.store import LocalStore
 
 from cubemap.errors import CubemapError
+from cubemap.runtime.buckets import Settings, remote_store, s3_settings
 from cubemap.urls import scrubbed
 
 STORAGE_ERRORS = (OSError, BaseError)
-_PATIENCE: Any = {"max_retries": 20, "retry_timeout": timedelta(minutes=3)}
+_FULL = re.compile(r"no space left|quota exceeded", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
 class Folder:
-    """An absolute path or a URL. A reader sees each file whole or not at all."""
+    """An absolute path or a URL. A reader sees each file whole or not at all.
+
+    A folder on S3 takes the endpoint and the keys of the process that made it along to workers.
+    """
 
     location: str
+    s3: Settings = field(default=(), repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if not self.s3 and self.location.startswith("s3://"):
+            object.__setattr__(self, "s3", s3_settings())
 
     @classmethod
     def at(cls, location: str | Path) -> Folder:
@@ -37,10 +46,17 @@ class Folder:
         return cls(str(Path(location).expanduser().absolute()))
 
     def __truediv__(self, name: str) -> Folder:
-        return Folder(f"{self.location}/{name}")
+        return Folder(f"{self.location}/{name}", self.s3)
 
     def __str__(self) -> str:
         return self.location
+
+    def to_json(self) -> str:
+        return self.location
+
+    @property
+    def is_remote(self) -> bool:
+        return "://" in self.location
 
     def read(self, name: str) -> bytes | None:
         """A file's content, or None if there is no such file."""
@@ -49,6 +65,11 @@ class Folder:
             return bytes(obstore.get(store, key).bytes())
         except FileNotFoundError:
             return None
+
+    def download(self, name: str, target: Path) -> None:
+        """Copy a file to the local disk, a piece at a time."""
+        with target.open("wb") as file:
+            file.writelines(obstore.get(*self._object(name)).stream())
 
     def write(self, name: str, content: bytes | Path) -> None:
         """Store bytes, or a copy of a local file."""
@@ -82,13 +103,18 @@ class Folder:
         found = obstore.list(store, prefix, chunk_size=10_000)
         return sorted(file["path"][len(prefix) :] for page in found for file in page)
 
+    def files(self) -> dict[str, str | None]:
+        """The version of each file that lies directly in this folder."""
+        found = obstore.list_with_delimiter(*self._object(""))["objects"]
+        return {file["path"].rpartition("/")[2]: file["e_tag"] for file in found}
+
     def delete(self, name: str) -> None:
         if self.version(name) is not None:
             obstore.delete(*self._object(name))
 
     def clear(self) -> None:
         """Delete every file below this folder."""
-        if "://" in self.location:
+        if self.is_remote:
             store, prefix = self._object("")
             obstore.delete(store, [prefix + name for name in self.names()])
         elif Path(self.location).exists():
@@ -98,26 +124,20 @@ class Folder:
         """A store rooted here, so that zarr writes nothing in the folders above."""
         from zarr.storage import ObjectStore
 
-        if "://" in self.location:
-            return ObjectStore(_remote_store(self.location))
+        if self.is_remote:
+            return ObjectStore(remote_store(self.location, self.s3))
         return ObjectStore(LocalStore(self.location, mkdir=True))
 
     def _object(self, name: str) -> tuple[Any, str]:
         scheme, is_url, rest = self.location.partition("://")
         bucket, _, prefix = (rest if is_url else self.location).partition("/")
-        return _store(f"{scheme}://{bucket}" if is_url else None), f"{prefix}/{name}".lstrip("/")
+        store = remote_store(f"{scheme}://{bucket}", self.s3) if is_url else _disk()
+        return store, f"{prefix}/{name}".lstrip("/")
 
 
-@lru_cache
-def _store(bucket: str | None) -> Any:
-    return LocalStore() if bucket is None else _remote_store(bucket)
-
-
-@lru_cache
-def _remote_store(url: str) -> Any:
-    endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
-    is_plain_http = url.startswith("http://") or endpoint.startswith("http://")
-    return from_url(url, client_options={"allow_http": is_plain_http}, retry_config=_PATIENCE)
+@cache
+def _disk() -> LocalStore:
+    return LocalStore()
 
 
 def _as_json(value: Any) -> bytes:
@@ -127,7 +147,7 @@ def _as_json(value: Any) -> bytes:
 def storage_fault(error: BaseException) -> str:
     """What to tell the user of one of `STORAGE_ERRORS`."""
     cause = scrubbed(str(error).partition("\n")[0]).rstrip(".")
-    if "space" in cause or "quota" in cause:
+    if _FULL.search(str(error)):
         return f"The disk is full: {cause}. Free some space, or move the output."
     return f"Storage failed: {cause}. Check that it is there and that you may write to it."
 
@@ -147,3 +167,13 @@ def check_format(what: str, stored: int, known: int) -> None:
             f"{what} has format version {stored}, and this cubemap reads up to {known}. "
             "Upgrade cubemap."
         )
+
+
+def require_files(paths: Iterable[str]) -> None:
+    """Raise unless this node has the files, which the driver has."""
+    for path in paths:
+        if not Path(path).exists():
+            raise CubemapError(
+                f"The node {socket.gethostname()} cannot see {path}. Scenes must be on S3, on the "
+                "web, or on a disk that every node mounts at the same path."
+            )

@@ -11,7 +11,6 @@ from cubemap.assessment.stage import Checks, read_checks
 from cubemap.catalog.find import Inventory, find_scenes
 from cubemap.cube.gridding import choose_grid, distinct_scenes
 from cubemap.cube.planning import SourcePlan, plan_source
-from cubemap.errors import CubemapError
 from cubemap.grid import Grid, pixel_box
 from cubemap.inputs.classes import sort_classes, unify_spellings
 from cubemap.inputs.region import Region, read_region
@@ -22,16 +21,22 @@ from cubemap.lonlat import to_lonlat
 from cubemap.models.bundle import Model, load_model
 from cubemap.models.compatibility import check_sources, period_for_model
 from cubemap.parcels.stage import check_parcels, read_parcels
-from cubemap.products.shelf import read_summary
 from cubemap.runtime.fingerprints import fingerprint
 from cubemap.runtime.runner import WORK_FOLDER
 from cubemap.runtime.storage import Folder
 from cubemap.samples.labels import Labels, LabelSource, read_labels
+from cubemap.stages.seasons import (
+    check_comparable,
+    claim_season,
+    read_previous,
+    refuse_another_season,
+)
 
 if TYPE_CHECKING:
     from shapely.geometry.base import BaseGeometry
 
     from cubemap.job.schema import Job
+    from cubemap.products.change import Previous
     from cubemap.segment.supplied import Supplied
 
 GRID_FILE = "grid.json"
@@ -59,6 +64,7 @@ class Inputs:
     surveys: tuple[Inputs, ...] = ()
     parcels: Supplied | None = None
     checks: Checks = field(default_factory=lambda: read_checks(None, None))
+    previous: Previous | None = None
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -76,6 +82,7 @@ class Inputs:
 
     def keep_grid(self) -> None:
         """Later runs and next year's job use this grid, even if scenes in another CRS arrive."""
+        claim_season(self.output, self.job.period)
         kept = {"key": self.grid_key, "grid": self.grid.to_json()}
         (self.output / WORK_FOLDER).write_json(GRID_FILE, kept)
 
@@ -86,7 +93,7 @@ def read_inputs(job: Job, *, to_read: bool = True) -> Inputs:
     Without `to_read`, no scene's pixels are sampled and nothing is written.
     """
     output = Folder.at(job.output)
-    _refuse_another_years_output(job.period, output)
+    refuse_another_season(output, job.period)
     saved = load_model(job.model.path) if isinstance(job.model, SavedModel) else None
     period = period_for_model(saved.card, job.period) if saved else job.period
     if (saved.card.kind if saved else getattr(job.model, "kind", None)) in NETWORK_KINDS:
@@ -98,9 +105,10 @@ def read_inputs(job: Job, *, to_read: bool = True) -> Inputs:
     region = read_region(job.region) if job.region else None
     parcels = read_parcels(job.parcels) if job.parcels else None
     checks = read_checks(job.reference, job.zones)
+    previous = read_previous(job, checks)
 
     inventories = _search(job, region and region.lonlat, output, to_read)
-    grid, grid_key = _grid(job, region, inventories, output)
+    grid, grid_key = _grid(job, region, inventories, output, previous)
     plans = _plans(job, inventories, grid, output)
     if period is None:
         period = _span(plans)
@@ -120,25 +128,13 @@ def read_inputs(job: Job, *, to_read: bool = True) -> Inputs:
         surveys=tuple(_survey(*each, grid, output, to_read) for each in other_labels),
         parcels=parcels,
         checks=checks,
+        previous=previous,
     )
+    if previous:
+        check_comparable(previous, inputs.classes)
     if job.parcels and job.model:
         check_parcels(job.parcels, inputs.classes, saved)
     return inputs
-
-
-def _refuse_another_years_output(period: Period | None, output: Folder) -> None:
-    """Two periods are of one season if either holds the other's middle."""
-    summary = read_summary(output) or {}
-    if period is None or not summary.get("period"):
-        return
-    stored = Period.model_validate(summary["period"])
-    for one, other in ((period, stored), (stored, period)):
-        if other.start <= one.start + (one.end - one.start) / 2 <= other.end:
-            return
-    raise CubemapError(
-        f"{output} holds the results of {stored.start} to {stored.end}, and this job is for "
-        f"{period.start} to {period.end}. Give it another output, or move those results away."
-    )
 
 
 def _search(
@@ -171,7 +167,11 @@ def _survey(job: Job, source: LabelSource, grid: Grid, output: Folder, to_read: 
 
 
 def _grid(
-    job: Job, region: Region | None, inventories: dict[str, Inventory], output: Folder
+    job: Job,
+    region: Region | None,
+    inventories: dict[str, Inventory],
+    output: Folder,
+    previous: Previous | None,
 ) -> tuple[Grid, str]:
     extent = region or [
         sorted(scene.footprint.wkb for scene in distinct_scenes(each))
@@ -179,8 +179,10 @@ def _grid(
     ]
     bands = {name: (each.sensor, sorted(each.bands)) for name, each in inventories.items()}
     key = fingerprint(job.grid.crs, job.grid.resolution, extent, bands)
-    beside_model = job.model.path.rpartition("/")[0] if isinstance(job.model, SavedModel) else None
-    for folder in (output, *(Folder.at(each) for each in (job.previous, beside_model) if each)):
+    folders = [output, previous.output] if previous else [output]
+    if isinstance(job.model, SavedModel):
+        folders.append(Folder.at(job.model.path.rstrip("/").rpartition("/")[0]))
+    for folder in folders:
         kept = (folder / WORK_FOLDER).read_json(GRID_FILE)
         if kept and kept["key"] == key:
             return replace(Grid.from_json(kept["grid"]), tile=job.grid.tile), key

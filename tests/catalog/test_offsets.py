@@ -101,7 +101,8 @@ def test_scenes_that_share_their_files_all_stay(tmp_path):
 def test_a_jp2_keeps_the_offset_whatever_the_flag_says(tmp_path):
     catalog = Catalog(tmp_path)
     add(catalog, CLOUDY, NEW | {"earthsearch:boa_offset_applied": True})
-    catalog.items[0]["assets"]["B04"]["href"] = "s3://bucket/B04.jp2"
+    asset = catalog.items[0]["assets"]["B04"]
+    asset["href"] = (tmp_path / asset["href"]).rename(tmp_path / "B04.jp2").name
     catalog.save()
     assert offsets(find(catalog.path)) == [-1000]
 

@@ -1,0 +1,67 @@
+"""Reach object storage with the variables that the AWS tools and GDAL read."""
+
+import os
+from datetime import timedelta
+from functools import lru_cache
+from typing import Any
+
+from obstore.store import from_url
+
+from cubemap.errors import CubemapError
+
+Settings = tuple[tuple[str, str], ...]
+
+_PATIENCE: Any = {"max_retries": 30, "retry_timeout": timedelta(minutes=3)}
+_KEYS_LAST = timedelta(minutes=10)  # boto3 renews keys that have less left.
+_VARIABLES = {
+    "access_key_id": ("AWS_ACCESS_KEY_ID",),
+    "secret_access_key": ("AWS_SECRET_ACCESS_KEY",),
+    "session_token": ("AWS_SESSION_TOKEN",),
+    "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
+    "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT", "AWS_S3_ENDPOINT"),
+}
+
+
+def s3_settings() -> Settings:
+    """What this process's variables say of S3, under obstore's names."""
+    settings = {
+        key: value
+        for key, names in _VARIABLES.items()
+        if (value := next(filter(None, map(os.environ.get, names)), None))
+    }
+    if "://" not in settings.get("endpoint", "://"):
+        scheme = "https" if _is_on("AWS_HTTPS", default="yes") else "http"
+        settings["endpoint"] = f"{scheme}://{settings['endpoint']}"
+    if _is_on("AWS_NO_SIGN_REQUEST") or _is_on("AWS_SKIP_SIGNATURE"):
+        settings["skip_signature"] = "true"
+    return tuple(settings.items())
+
+
+@lru_cache
+def remote_store(url: str, settings: Settings) -> Any:
+    """A store that rides out three minutes of failed requests."""
+    options: dict[str, Any] = dict(settings)
+    if url.startswith("s3://") and not options.keys() & {"access_key_id", "skip_signature"}:
+        options = _profile_or_role(url) | options
+    is_plain_http = options.get("endpoint", url).startswith("http://")
+    client: Any = {"allow_http": is_plain_http}
+    return from_url(url, client_options=client, retry_config=_PATIENCE, **options)
+
+
+def _profile_or_role(url: str) -> dict[str, Any]:
+    """Each node looks for its own, and renews them: a profile, a login or the machine's role."""
+    from boto3 import Session
+    from botocore.exceptions import BotoCoreError
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
+    try:
+        return {"credential_provider": Boto3CredentialProvider(Session(), ttl=_KEYS_LAST)}
+    except (BotoCoreError, ValueError) as error:
+        raise CubemapError(
+            f"There are no keys for {url} ({error}). Set AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or AWS_NO_SIGN_REQUEST=YES for a public bucket."
+        ) from None
+
+
+def _is_on(name: str, default: str = "no") -> bool:
+    return os.environ.get(name, default).casefold() in ("yes", "true", "on", "1")
