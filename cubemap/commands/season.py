@@ -3,7 +3,7 @@ from contextlib import redirect_stdout
 
 import click
 
-from cubemap.commands import set_option, workers_option
+from cubemap.commands import set_option, workers_option, year_option
 
 
 @click.command("season", context_settings={"show_default": True})
@@ -24,14 +24,16 @@ from cubemap.commands import set_option, workers_option
     "--samples", type=click.IntRange(min=100), default=3000, help="Labelled pixels to use, at most."
 )
 @set_option
+@year_option
 @workers_option
-def command(job: str, overrides: tuple[str, ...], **options: int) -> None:
+def command(job: str, overrides: tuple[str, ...], year: str | None, **options: int) -> None:
     """Accuracy against the last date used: how early can the map be trusted?"""
     from cubemap.job.load import load_job
 
-    settings = load_job(job, overrides)
+    settings = load_job(job, overrides, year)
     from cubemap.season.experiment import run_season
-    from cubemap.season.results import PLOT, TABLE, describe
+    from cubemap.season.plot import PLOT
+    from cubemap.season.results import TABLE, describe
 
     with redirect_stdout(sys.stderr):  # Ray prints its own notices to standard output.
         results = run_season(settings, **options)

@@ -1,7 +1,7 @@
 """Which bands are compared, prepared how, and up to which dates."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date, datetime
 
 import numpy as np
@@ -21,7 +21,7 @@ class Part:
 
     source: str
     bands: tuple[str, ...]
-    smooth: Smooth | None
+    smooth: Smooth | None = field(hash=False)
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,20 @@ import numpy as np
 from cubemap.errors import CubemapError
 from cubemap.job.models import ForestSettings
 from cubemap.job.schema import Job
-from cubemap.runtime.cluster import Cluster
 from cubemap.runtime.engines import Unit
 from cubemap.runtime.fingerprints import fingerprint
 from cubemap.runtime.progress import say
-from cubemap.runtime.runner import Runner
+from cubemap.runtime.runner import Runner, open_runner
+from cubemap.runtime.storage import storage_faults
 from cubemap.samples.labels import LabelPixels, check_classes
 from cubemap.samples.splits import spatial_folds, splits
 from cubemap.season.curves import Curve, compared_curves, cut_offs, evenly, job_curve
 from cubemap.season.passes import read_passes
-from cubemap.season.results import Result, write_results
+from cubemap.season.plot import write_plot
+from cubemap.season.results import Result, write_table
 from cubemap.season.trial import Trial, in_pairs
 from cubemap.stages.cubes import build_cube
+from cubemap.stages.limits import check_limits
 from cubemap.stages.preflight import Inputs, read_inputs
 
 JOB_TREES_FACTOR = 2
@@ -41,10 +43,11 @@ def run_season(
     days = cut_offs((time for plan in plans.values() for time in plan.series.times), inputs.period)
     wanted = {job_curve(plans): (days, trees * JOB_TREES_FACTOR)}
     wanted |= {curve: (evenly(days, dates), trees) for curve in compared_curves(plans)}
-    with Cluster(workers) as cluster:
-        runner = Runner(inputs.output, cluster)
+    with open_runner(inputs.output, workers) as runner:
+        runner.warn(*job.notes)
         results = _score(runner, _prepare_trial(runner, inputs, samples, seed), wanted)
-    write_results(inputs.output, results)
+        write_table(inputs.output, results)
+        write_plot(inputs.output, results)
     return results
 
 
@@ -55,7 +58,9 @@ def _read_inputs(job: Job) -> Inputs:
             "Add labels: {path: ..., column: ...}."
         )
     unused = dict.fromkeys(("parcels", "reference", "zones"))
-    inputs = read_inputs(job.model_copy(update={"model": ForestSettings(), **unused}))
+    with storage_faults():
+        inputs = read_inputs(job.model_copy(update={"model": ForestSettings(), **unused}))
+        check_limits(inputs.plans.values(), inputs.period, inputs.output)
     if not any(plan.series.is_dated for plan in inputs.plans.values()):
         raise CubemapError(
             f"None of the job's sources ({', '.join(inputs.plans)}) has dates, so there is no "

@@ -1,20 +1,16 @@
-"""The curves of a season as a table, a plot and a few lines of text."""
+"""The curves of a season as a table and a few lines of text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from pandas import DataFrame
 
-from cubemap.products.charts import Drawing, Line, draw_chart, write_png
-from cubemap.products.colours import series_colours
 from cubemap.products.tables import write_csv
 from cubemap.runtime.storage import Folder
-from cubemap.season.curves import SMOOTHED, Curve
+from cubemap.season.curves import Curve
 
-TABLE, PLOT = "season.csv", "season.png"
+TABLE = "season.csv"
 TOLERANCE = 0.02
 
 
@@ -42,8 +38,16 @@ class Result:
             return None
         return min(day for day, kappa in self.kappas.items() if kappa >= full - TOLERANCE)
 
+    @property
+    def settled(self) -> date | None:
+        """The first date from which kappa stays that close. `earliest` can be a lucky one."""
+        if (full := self.full_season) is None:
+            return None
+        misses = [day for day, kappa in self.kappas.items() if kappa < full - TOLERANCE]
+        return min(day for day in self.kappas if not misses or day > misses[-1])
 
-def write_results(output: Folder, results: Sequence[Result]) -> None:
+
+def write_table(output: Folder, results: Sequence[Result]) -> None:
     rows = [
         {"bands": each.curve.bands, "series": each.curve.series, "last_date": day.isoformat()}
         | scores
@@ -51,45 +55,23 @@ def write_results(output: Folder, results: Sequence[Result]) -> None:
         for each in results
         for day, scores in each.scores.items()
     ]
-    with TemporaryDirectory() as aside:
-        write_png(Path(aside, PLOT), list(_charts(results)))
-        output.write(PLOT, Path(aside, PLOT))
     write_csv(DataFrame(rows).round(4), f"{output}/{TABLE}")
 
 
 def describe(results: Sequence[Result]) -> str:
     """A row for each curve, and the answer for the first."""
     rows = [
-        (each.curve.bands, each.curve.series, each.full_season, each.earliest) for each in results
+        (each.curve.bands, each.curve.series, each.full_season, each.earliest, each.settled)
+        for each in results
     ]
-    frame = DataFrame(rows, columns=["bands", "series", "full-season kappa", "earliest date"])
+    frame = DataFrame(rows, columns=["bands", "series", "final kappa", "earliest", "stays from"])
     table = frame.to_string(index=False, float_format="{:.3f}".format, na_rep="-")
     own = results[0]
     if own.earliest is None:
         return f"{table}\n\nThe held-out labels have a single class, so kappa is undefined."
-    return (
-        f"{table}\n\nEarliest date within {TOLERANCE} of the full season: {own.earliest} "
-        f"(kappa {own.kappas[own.earliest]:.3f}, against {own.full_season:.3f})"
+    answer = (
+        f"Earliest date within {TOLERANCE} of the full season: {own.earliest} "
+        f"(kappa {own.kappas[own.earliest]:.3f}, against {own.full_season:.3f})."
     )
-
-
-def _charts(results: Sequence[Result]) -> Iterator[Drawing]:
-    """The job's curve; the kinds of series for each set of bands; then the sets, smoothed."""
-    own, *others = results
-    lines = _lines({"all sources, as the job prepares them": own})
-    if own.earliest:
-        lines.append(Line(str(own.earliest), "#c1272d", [own.earliest], [own.kappas[own.earliest]]))
-    yield draw_chart("The job: kappa by the last date used", lines)
-    for bands in dict.fromkeys(each.curve.bands for each in others):
-        kinds = {each.curve.series: each for each in others if each.curve.bands == bands}
-        yield draw_chart(f"{bands}: kappa", _lines(kinds))
-    smoothed = {each.curve.bands: each for each in others if each.curve.series == SMOOTHED}
-    if len(smoothed) > 1:
-        yield draw_chart("Smoothed series: kappa", _lines(smoothed))
-
-
-def _lines(results: dict[str, Result]) -> list[Line]:
-    return [
-        Line(name, colour, list(each.scores), [each.kappas.get(day) for day in each.scores])
-        for (name, each), colour in zip(results.items(), series_colours(len(results)), strict=True)
-    ]
+    caveat = f" Kappa falls back after it, and stays that close only from {own.settled}."
+    return f"{table}\n\n{answer}{caveat if own.settled != own.earliest else ''}"

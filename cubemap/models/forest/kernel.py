@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 from numba import njit
-from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import uint64
 from numpy.typing import NDArray
 
@@ -20,6 +19,7 @@ from cubemap.models.forest.masks import (
     WORDS,
     has_pixels,
     load,
+    lowest_bit,
     new_masks,
     no_pixels,
     prefetch,
@@ -178,7 +178,7 @@ def _share(masks: Any, row: int, mixed: Any, leaf: int, votes: Any) -> None:
     for word in range(WORDS):
         bits = masks[row, word]
         while bits:
-            pixel = np.int64(trailing_zeros(bits)) * WORDS + word
+            pixel = lowest_bit(bits) * WORDS + word
             for each in range(len(votes)):
                 votes[each, pixel] += mixed[leaf, each]
             bits &= bits - uint64(1)

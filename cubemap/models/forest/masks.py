@@ -2,6 +2,7 @@
 
 It is a generic LLVM vector, which the compiler maps onto whatever registers the CPU has.
 Pixel `p` is bit `p // WORDS` of word `p % WORDS`, so neighbours never wait for the same word.
+numba's cache does not see changes to this file: after one, touch kernel.py and ranks.py.
 """
 
 import operator
@@ -10,14 +11,17 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba import extending, types
+from numba.extending import lower_builtin, models, register_model, type_callable
 from numpy.typing import NDArray
 
 WORDS = 16
 BLOCK = 64 * WORDS
 _CACHE_LINE = 64
 _VECTOR = ir.VectorType(ir.IntType(64), WORDS)
+
+# Callers omit an intrinsic's first parameter, which a type checker would not know.
+intrinsic: Any = extending.intrinsic
 
 
 def new_masks(*shape: int) -> NDArray[np.uint64]:
@@ -75,6 +79,16 @@ def has_pixels(typing: Any, mask: Any) -> Any:
         return builder.icmp_unsigned("!=", builder.call(merge, arguments), _VECTOR.element(0))
 
     return types.boolean(_MASK), generate
+
+
+@intrinsic
+def lowest_bit(typing: Any, word: Any) -> Any:
+    """The place of the lowest bit that is set in one word of a mask."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return types.int64(types.uint64), generate
 
 
 @intrinsic

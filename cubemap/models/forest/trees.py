@@ -102,7 +102,7 @@ class Forest:
         """Read what `to_bytes` gave. The kernel trusts its indices, so all are checked here."""
         try:
             with np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False) as stored:
-                arrays = {
+                arrays: dict[str, Any] = {
                     name: np.asarray(stored[name]).astype(dtype, order="C", casting="equiv")
                     for name, dtype in _DTYPES.items()
                 }
@@ -125,7 +125,7 @@ def _check(forest: Forest) -> None:
         and 0 < forest.n_classes <= _MOST_CLASSES,
         "its arrays do not fit together",
     )
-    sizes = np.diff(forest.starts.astype(np.int64))
+    sizes: NDArray[Any] = np.diff(forest.starts.astype(np.int64))
     _require(
         len(sizes) and forest.starts[0] == 0 and sizes.sum() == n_splits and sizes.min() > 0,
         "its trees do not cover its splits",

@@ -88,6 +88,28 @@ def test_deep_trees_on_floats_next_to_their_thresholds():
     np.testing.assert_allclose(actual, oracle.predict_proba(pixels).T, atol=1e-7)
 
 
+@pytest.mark.parametrize("depth", [10, 13])
+def test_every_pixel_takes_its_own_path_in_a_full_tree_of_255_classes(depth):
+    """The tree is a binary search for the value, whose remainder is its class."""
+    n = 2**depth
+    levels = [(np.arange(2**level) + 0.5) * (n >> level) - 0.5 for level in range(depth)]
+    children = np.arange(1, 2 * n - 1).reshape(-1, 2)
+    built = Forest(
+        n_features=1,
+        starts=np.array([0, n - 1], np.int32),
+        feature=np.zeros(n - 1, np.int32),
+        threshold=np.concatenate(levels, dtype=np.float32),
+        missing_left=np.zeros(n - 1, bool),
+        children=np.where(children < n - 1, children, ~((children - n + 1) % 255)).astype(np.int32),
+        mixed=np.zeros((0, 255)),
+    )
+    values = np.arange(n).reshape(1024, -1).T.ravel().astype(np.int16)
+
+    actual = Forest.from_bytes(built.to_bytes()).probabilities(values[None])
+
+    np.testing.assert_array_equal(actual, np.arange(255)[:, None] == values % 255)
+
+
 @given(cuts=st.lists(st.integers(0, 20_000), max_size=3))
 def test_tiling_changes_no_bit(forest, cuts):
     pixels = np.ascontiguousarray(simulate(5, 20_000, spread=1, gaps=0.1)[0].T)
