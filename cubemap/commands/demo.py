@@ -19,7 +19,7 @@ def command(
     from cubemap.demo.county import write_county
     from cubemap.demo.job import NOTE
 
-    job = write_county(folder.expanduser(), size=size, seed=seed)
+    job = write_county(folder.expanduser(), size=size, seed=seed, n_classes=9, n_labels=400)
     click.echo(f"{NOTE}\nJob file: {job}")
     if not no_run:
         from cubemap.commands import run

@@ -19,7 +19,7 @@ from cubemap import __version__
 from cubemap.demo.covers import BUILT_UP, COVERS, Patches, class_names
 from cubemap.demo.imagery import Ground
 from cubemap.demo.job import job_text
-from cubemap.demo.land import Land, draw_land, partition
+from cubemap.demo.land import Land, draw_land, draw_townships
 from cubemap.demo.scenes import write_catalog
 from cubemap.errors import CubemapError
 from cubemap.grid import NO_CLASS, Grid, burn, pixel_box
@@ -34,7 +34,6 @@ CRS = "EPSG:32649"
 TRANSFORM = Affine(10, 0, 360_000, 0, -10, 2_340_000)
 SMALLEST, LARGEST = 64, 16_384
 REFERENCE_POINTS = 800
-TOWNSHIPS = 6
 
 
 @dataclass(frozen=True)
@@ -151,8 +150,8 @@ def _write_truth(path: Path, ground: Ground, patch_names: NDArray[np.str_]) -> N
 def _write_boundaries(
     folder: Path, grid: Grid, land: Land, names: NDArray[np.str_], rng: np.random.Generator
 ) -> None:
-    townships = partition(grid.window.width, TOWNSHIPS, rng)
-    titles = [f"Township {number + 1}" for number in range(TOWNSHIPS)]
+    townships = draw_townships(grid.window.width, rng)
+    titles = [f"Township {number + 1}" for number in range(len(townships))]
     ids = np.arange(1, len(land.covers) + 1)
     _save(folder / "region.gpkg", grid, [pixel_box(grid.window)], name=["Simulated county"])
     _save(folder / "zones.gpkg", grid, townships, name=titles)

@@ -45,7 +45,7 @@ def write_radar(folder: Path, ground: Ground, day: int, rng: Generator) -> dict[
 
     def speckled(power: NDArray[np.float32], block: Window) -> NDArray[np.float32]:
         speckle = rng.standard_gamma(LOOKS, block.shape, np.float32)
-        return power[ground.patch_at[block.slices]] * speckle
+        return power.take(ground.patch_at[block.slices]) * speckle
 
     return {
         band: _write(folder / f"{band}.tif", ground, 1, "float32", partial(speckled, power / LOOKS))
@@ -61,8 +61,10 @@ def write_optical(folder: Path, ground: Ground, day: int, rng: Generator) -> dic
 
     def numbers(spectrum: NDArray[np.floating], step: int, block: Window) -> NDArray[Any]:
         cloud, shadow = sky.over(block, step)
-        lit = spectrum[ground.patch_at[::step, ::step][block.slices]] * np.where(shadow, 0.35, 1)
-        seen = np.where(cloud, 0.6, lit) * rng.normal(1, 0.12, block.shape)
+        seen = spectrum.astype(np.float32).take(ground.patch_at[::step, ::step][block.slices])
+        seen[shadow] *= 0.35
+        seen[cloud] = 0.6
+        seen *= 0.8 + 0.4 * rng.random(block.shape, np.float32)
         return np.rint(seen.clip(0) * DN_PER_REFLECTANCE) + DN_OFFSET
 
     def scene_classes(block: Window) -> NDArray[Any]:
@@ -91,15 +93,20 @@ class _Sky:
 
     def over(self, block: Window, step: int) -> list[NDArray[np.bool_]]:
         """Cloud and shadow. Both follow the 20 m pixels, so that SCL marks all of them."""
-        rows, cols = (np.arange(span.start, span.stop) * step // 2 * 2 for span in block.slices)
-        return [
+        rows, cols = (np.arange(span.start, span.stop, 2 // step) * step for span in block.slices)
+        masks = (
             self._density(rows + down, cols + right) > self.threshold
             for down, right in ((0, 0), SHADOW_SHIFT)
+        )
+        return [
+            mask.repeat(2 // step, 0).repeat(2 // step, 1)[: block.height, : block.width]
+            for mask in masks
         ]
 
     def _density(self, rows: NDArray[np.integer], cols: NDArray[np.integer]) -> NDArray[Any]:
-        down = np.exp(1j * (np.outer(rows, self.waves[0]) + self.phases))
-        return (down @ np.exp(1j * np.outer(self.waves[1], cols))).real
+        down = (np.outer(rows, self.waves[0]) + self.phases).astype(np.float32)
+        across = np.outer(self.waves[1], cols).astype(np.float32)
+        return np.cos(down) @ np.cos(across) - np.sin(down) @ np.sin(across)
 
 
 def _write(

@@ -30,7 +30,7 @@ class Land:
 
 def draw_land(size: int, field_px: float, n_covers: int, rng: Generator) -> Land:
     width = min(np.sqrt(field_px * FIELDS_PER_DISTRICT), size / 2)
-    cells = partition(size, round((size / width) ** 2), rng)
+    cells = _partition(size, rng.uniform(0, size, (round((size / width) ** 2), 2)))
     districts = shapely.buffer(cells, -ROAD_HALF_WIDTH, join_style="mitre")
     covers, radii = _landmark_sizes(len(districts), rng)
     river, landmarks = _river(size, rng), _blobs(shapely.centroid(cells), radii * width, rng)
@@ -46,10 +46,16 @@ def draw_land(size: int, field_px: float, n_covers: int, rng: Generator) -> Land
     return Land(polygons, np.concatenate([crops, covers, np.full(len(cells), OPEN_WATER)])[origins])
 
 
-def partition(size: int, n_cells: int, rng: Generator) -> Shapes:
+def draw_townships(size: int, rng: Generator) -> Shapes:
+    """Six, of about equal size."""
+    places = np.indices((3, 2)).reshape(2, -1).T + rng.uniform(0.25, 0.75, (6, 2))
+    return _partition(size, places / (3, 2) * size)
+
+
+def _partition(size: int, centres: NDArray[np.floating]) -> Shapes:
     """Convex cells that cover the square."""
     square = shapely.box(0, 0, size, size)
-    seeds = shapely.multipoints(rng.uniform(0, size, (n_cells, 2)))
+    seeds = shapely.multipoints(centres)
     cells = shapely.get_parts(shapely.voronoi_polygons(seeds, extend_to=square))
     return shapely.intersection(cells, square)
 

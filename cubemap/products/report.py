@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import json
 import math
 import platform
 from datetime import UTC, datetime
@@ -29,7 +28,7 @@ def report_html(
     """`picture` is a PNG of the grid that `figure` describes."""
     areas = region_areas(summary, unit)
     mapped = sum(area.mapped for area in areas.values())
-    decimals = max(3 - math.floor(math.log10(mapped or 1)), 0)
+    decimals = max(4 - math.floor(math.log10(mapped or 1)), 0)
     largest_first = sorted(areas, key=lambda name: -(areas[name].estimate or areas[name].mapped))
     return render(
         "report.html",
@@ -51,9 +50,9 @@ def report_html(
         importance=importance_charts(card),
         curves=curve_charts(card),
         months=_months(summary),
-        inputs=_flattened(summary.get("inputs") or {}),
-        parcels=_flattened(summary.get("parcels") or {}),
-        versions=_versions(),
+        inputs=_rows(summary.get("inputs") or {}),
+        parcels=_rows(summary.get("parcels") or {}),
+        versions=_versions(card),
         made=f"{datetime.now(UTC):%Y-%m-%d}",
     )
 
@@ -68,20 +67,29 @@ def _months(summary: dict[str, Any]) -> list[str]:
     return [f"{month // 12}-{month % 12 + 1:02}" for month in range(first, last + 1)]
 
 
-def _flattened(section: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    """The values that are set, under keys as `--set` spells them."""
-    flat = {}
-    for key, value in section.items():
-        if isinstance(value, dict):
-            flat |= _flattened(value, f"{prefix}{key}.")
-        elif isinstance(value, float):
-            flat[f"{prefix}{key}"] = f"{value:.7g}"
-        elif value not in (None, []):
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            flat[f"{prefix}{key}"] = text
-    return flat
+def _rows(section: dict[str, Any]) -> dict[str, str]:
+    """A row for each key that is set, and for each source."""
+    sources = {f"sources.{name}": each for name, each in section.get("sources", {}).items()}
+    others = {key: value for key, value in section.items() if key != "sources"}
+    return {key: text for key, value in (sources | others).items() if (text := _as_text(value))}
 
 
-def _versions() -> dict[str, str]:
+def _as_text(value: Any, is_nested: bool = False) -> str:
+    if isinstance(value, dict):
+        pairs = (f"{key}: {text}" for key in value if (text := _as_text(value[key], True)))
+        joined = ", ".join(pairs)
+        return f"{{{joined}}}" if joined and is_nested else joined
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(_as_text(each, True) for each in value)}]"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{value:.9g}"
+    return "" if value is None else str(value)
+
+
+def _versions(card: Card) -> dict[str, str]:
     own = {"cubemap": __version__, "Python": platform.python_version()}
+    if card.cubemap_version != __version__:
+        own["cubemap that trained the model"] = card.cubemap_version
     return own | {"GDAL": rasterio.__gdal_version__} | {name: version(name) for name in _LIBRARIES}

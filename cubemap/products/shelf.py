@@ -11,7 +11,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from cubemap.errors import CubemapError
-from cubemap.job.fields import is_url
 from cubemap.runtime.runner import Runner
 from cubemap.runtime.storage import Folder
 
@@ -65,14 +64,18 @@ class Shelf:
         """Take files that were stored some other way for ours, so that stale ones are removed."""
         self.record["adopted"] = {"files": dict.fromkeys(names)}
 
+    def home(self, product: str) -> Folder:
+        """Where the product's files are until the swap."""
+        return Folder.at(self.aside / product) if product in self.built else self.runner.output
+
     def read(self, product: str, name: str) -> bytes:
-        home = Folder.at(self.aside / product) if product in self.built else self.runner.output
-        content = home.read(name)
+        content = self.home(product).read(name)
         assert content is not None
         return content
 
     def swap_in(self) -> None:
         """Replace the old products. The old summary goes first; the caller writes the new one."""
+        self.runner.check_lease()
         output, before = self.runner.output, _recorded_files(self.record)
         refuse_others_files(self.runner, self.names)
         stale = {name: before[name] for name in before.keys() - set(self.names)}
@@ -109,7 +112,7 @@ class Shelf:
 @contextmanager
 def open_shelf(runner: Runner) -> Iterator[Shelf]:
     """On a disk, products are built beside the output, so that the swap needs no free space."""
-    home = None if is_url(str(runner.work)) else Path(str(runner.work), "publishing")
+    home = None if runner.work.is_remote else Path(str(runner.work), "publishing")
     if home:
         shutil.rmtree(home, ignore_errors=True)
         home.mkdir(parents=True)
@@ -153,7 +156,7 @@ def _recorded_files(record: dict[str, dict[str, Any]]) -> dict[str, str | None]:
 
 
 def _move(file: Path, output: Folder, name: str) -> None:
-    if is_url(str(output)):
+    if output.is_remote:
         output.write(name, file)
     else:
         target = Path(str(output), name)

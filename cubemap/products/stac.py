@@ -38,6 +38,8 @@ _ASSETS = {
     "parcels.parquet": ("parcels", "data", "Parcels"),
     "parcels.gpkg": ("parcels_gpkg", "data", "Parcels"),
     "areas.csv": ("areas", "data", "Areas by zone and class"),
+    "change.tif": ("change", "data", "Change since the previous map"),
+    "change.csv": ("change_table", "data", "Areas of each change"),
     "map.png": ("thumbnail", "thumbnail", "Picture of the map"),
     "report.html": ("report", "metadata", "Report"),
     "summary.json": ("summary", "metadata", "Summary"),
@@ -97,7 +99,7 @@ def _asset(name: str, summary: dict[str, Any]) -> dict[str, Any]:
         "title": title,
         "roles": [role],
     }
-    if name.endswith(".tif"):
+    if name.endswith(("map.tif", "confidence.tif")):
         asset |= {"data_type": "uint8", "nodata": NO_CLASS}
     if name.endswith("map.tif"):
         asset["classification:classes"] = _classes(summary["classes"], summary["colours"])

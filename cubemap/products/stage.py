@@ -30,13 +30,15 @@ if TYPE_CHECKING:
     from geopandas import GeoSeries
 
     from cubemap.parcels.stage import Parcels
+    from cubemap.products.change import Previous
 
 _DOCUMENTS = ("areas.csv", "item.json", "report.html")
 
 
 def check_output(runner: Runner) -> None:
-    """Refuse, before any work, an output in which every job's products would replace a file."""
-    refuse_others_files(runner, ["map.tif", "pixel_map.tif", "confidence.tif", *_DOCUMENTS])
+    """Refuse, before any work, an output where someone else's file has a usual product's name."""
+    rasters = ("map.tif", "map.png", "pixel_map.tif", "confidence.tif")
+    refuse_others_files(runner, [*rasters, *_DOCUMENTS])
 
 
 def publish_products(
@@ -48,10 +50,12 @@ def publish_products(
     model: Model,
     summary: dict[str, Any],
     zones: GeoSeries | None = None,
+    previous: Previous | None = None,
 ) -> None:
     """Build what has changed aside, swap it in once all of it exists, and write the summary last.
 
-    `zones`, indexed by name, are drawn on the report's map.
+    `zones`, indexed by name, are drawn on the report's map. With `previous`, the change since
+    that map is published too.
     """
     with runner.stage("publish"), open_shelf(runner) as shelf:
         shelf.adopt(_saved_weights(runner.output))
@@ -63,6 +67,10 @@ def publish_products(
             for product in products:
                 shelf.add(product)
                 advance()
+            if previous:
+                from cubemap.products.change import add_change
+
+                add_change(shelf, previous, final)
             heading = {"title": settings.title or "Map and areas", "note": settings.note}
             summary = (
                 heading

@@ -10,6 +10,7 @@ from rio_cogeo import cog_validate
 
 from cubemap.grid import NO_CLASS
 from cubemap.inputs.class_rasters import read_class_names
+from cubemap.products.class_cog import writing_class_cog
 from cubemap.products.cog import as_ranges, writing_cog
 from cubemap.window import Window
 from tests.conftest import unavailable
@@ -57,6 +58,7 @@ def test_gdal_finds_the_categories_and_the_table_that_qgis_shows(published):
     [band] = info["bands"]
     table = band.get("rat") or info["rat"]
     assert band["categories"] == list(made.NAMES)
+    assert band["colorTable"]["count"] == len(made.NAMES)
     assert [row["f"] for row in table["row"]] == [
         [value, name, *band["colorTable"]["entries"][value][:3]]
         for value, name in enumerate(made.NAMES)
@@ -72,6 +74,15 @@ def test_the_picture_shows_the_map_with_unmapped_land_transparent(published):
     assert not picture[~mapped, 3].any()
 
 
+def test_more_classes_than_a_byte_holds_get_two(tmp_path):
+    with writing_class_cog(
+        tmp_path / "a.tif", made.UTM[:1, :2], list(map(str, range(256)))
+    ) as raster:
+        raster.write(np.uint16([[255]]), 1, window=((0, 1), (0, 1)))
+    with rasterio.open(tmp_path / "a.tif") as raster:
+        assert raster.read(1, masked=True).tolist() == [[255, None]]
+
+
 def test_pixels_that_are_never_written_are_nodata(tmp_path):
     window = Window(500, 1000, 20, 30)
     with writing_cog(tmp_path / "a.tif", made.UTM, "uint16", 65535, overviews="nearest") as raster:
@@ -85,6 +96,6 @@ def test_pixels_that_are_never_written_are_nodata(tmp_path):
 def test_a_failed_write_keeps_the_old_file_and_leaves_nothing(tmp_path):
     path = tmp_path / "a.tif"
     path.write_text("old")
-    with pytest.raises(OSError), writing_cog(path, made.UTM, "uint8", 255, overviews="mode"):
+    with pytest.raises(OSError), writing_cog(path, made.UTM, "uint8", 255, overviews="nearest"):
         raise OSError
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")

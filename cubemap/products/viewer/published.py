@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,27 +11,30 @@ import pyarrow.dataset
 import rasterio
 import shapely
 from odc.geo.geobox import GeoBox
-from rasterio.io import DatasetReader
 from rio_tiler.io import Reader
 
 from cubemap.errors import CubemapError
 from cubemap.grid import Grid
-from cubemap.job.fields import is_url
 from cubemap.products.colours import as_rgb
 from cubemap.products.shelf import read_summary
+from cubemap.runtime.copies import on_disk
 from cubemap.runtime.storage import Folder
 
 TILE = 256
 MOST_PARCELS = 5000
-CONFIDENCE_RAMP = {0: "#3b0a2a", 40: "#a3236b", 60: "#e8833a", 80: "#f2d98a", 100: "#f6faf4"}
+CONFIDENCE_RAMP = {0: "#3b0a2a", 40: "#a3236b", 60: "#e8833a", 80: "#f2d98a", 100: "#b5dfc6"}
+_SHOWN = ("map.tif", "pixel_map.tif", "confidence.tif", "parcels.parquet")
 
 Box = tuple[float, float, float, float]
 
 
 @dataclass(frozen=True)
 class Published:
+    """`files` holds local paths by name. Products in object storage are copied to the disk."""
+
     output: Folder
     summary: dict[str, Any]
+    files: dict[str, str]
     grid: Grid
 
     @classmethod
@@ -44,20 +45,22 @@ class Published:
                 f"{output} holds no finished map. Give the output folder of a job with a model, "
                 "after `cubemap run` has ended."
             )
-        for name in ("map.tif", "pixel_map.tif", "confidence.tif"):
+        names = [name for name in _SHOWN if name in summary["products"]]
+        for name in names:
             if output.version(name) is None:
                 raise CubemapError(f"{output}/{name} is missing. Run the job again to restore it.")
-        with _raster(output, "map") as raster:
+        files = {name: on_disk(f"{output}/{name}") for name in names}
+        with rasterio.open(files["map.tif"]) as raster:
             geobox = GeoBox(raster.shape, raster.transform, raster.crs.to_wkt())
-        return cls(output, summary, Grid(geobox, TILE, geobox.extent.geom))
+        return cls(output, summary, files, Grid(geobox, TILE, geobox.extent.geom))
 
     @property
     def has_parcels(self) -> bool:
-        return "parcels.parquet" in self.summary["products"]
+        return "parcels.parquet" in self.files
 
     def tile(self, layer: str, box: Box) -> bytes:
         """A square PNG of `box`, transparent where unmapped."""
-        with _raster(self.output, layer) as raster:
+        with rasterio.open(self.files[f"{layer}.tif"]) as raster:
             image = Reader(raster.name, dataset=raster).part(
                 self._bounds(box), raster.crs, raster.crs, width=TILE, height=TILE
             )
@@ -65,16 +68,17 @@ class Published:
         return image.render(colormap=colours)
 
     def value(self, layer: str, row: int, col: int) -> int | None:
-        with _raster(self.output, layer) as raster:
+        with rasterio.open(self.files[f"{layer}.tif"]) as raster:
             pixel = raster.read(1, window=((row, row + 1), (col, col + 1)))
             return None if pixel.size == 0 or pixel.item() == raster.nodata else pixel.item()
 
-    def outlines(self, box: Box) -> list[Any] | None:
-        """The parcels that may meet `box`, or None if they are too many to draw."""
+    def outlines(self, box: Box) -> str:
+        """A JSON list of the parcels that may meet `box`, or null if they are too many to draw."""
         found = self._parcels(box, ["geometry"])
         if len(found) > MOST_PARCELS:
-            return None
-        return list(self.grid.to_pixels(shapely.from_wkb(found["geometry"])))
+            return "null"
+        shapes = self.grid.to_pixels(shapely.from_wkb(found["geometry"].drop_null()))
+        return f"[{','.join(shapely.to_geojson(shapes))}]"
 
     def parcel_at(self, col: float, row: float) -> dict[str, Any]:
         """The columns of the smallest parcel that holds the place, if any does."""
@@ -91,29 +95,11 @@ class Published:
             pyarrow.dataset.field("bbox", side) for side in ("xmin", "ymin", "xmax", "ymax")
         )
         meets = (xmin <= east) & (xmax >= west) & (ymin <= north) & (ymax >= south)
-        path, filesystem = _located(self.output, "parcels.parquet")
-        table = pyarrow.dataset.dataset(path, filesystem=filesystem)
+        table = pyarrow.dataset.dataset(self.files["parcels.parquet"])
         return table.head(MOST_PARCELS + 1, columns, meets, batch_readahead=1)
 
     def _bounds(self, box: Box) -> Box:
         return self.grid.from_pixels(shapely.box(*box)).bounds
-
-
-@contextmanager
-def _raster(output: Folder, layer: str) -> Iterator[DatasetReader]:
-    path, filesystem = _located(output, f"{layer}.tif")
-    with rasterio.open(path, opener=filesystem) as raster:
-        yield raster
-
-
-def _located(output: Folder, name: str) -> tuple[str, Any]:
-    """Object storage is reached through the library, and so the settings, that wrote to it."""
-    if not is_url(str(output)):
-        return f"{output}/{name}", None
-    from obstore.fsspec import FsspecStore
-
-    scheme, _, path = str(output).partition("://")
-    return f"{path}/{name}", FsspecStore(scheme)
 
 
 def _confidence_colours() -> dict[int, tuple[int, ...]]:

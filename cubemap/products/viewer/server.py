@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-from shapely.geometry import mapping
 from xstatic.pkg import leaflet
 
 from cubemap.errors import CubemapError
@@ -19,7 +17,7 @@ from cubemap.products.figure import pixel_metres
 from cubemap.products.pages import render
 from cubemap.products.viewer.pixel import pixel_html
 from cubemap.products.viewer.published import CONFIDENCE_RAMP, Published
-from cubemap.runtime.storage import Folder
+from cubemap.runtime.storage import STORAGE_ERRORS, Folder
 
 _LOOPBACK = "127.0.0.1"
 _HTML, _TEXT = "text/html; charset=utf-8", "text/plain; charset=utf-8"
@@ -72,7 +70,7 @@ class _Handler(BaseHTTPRequestHandler):
             status, (kind, body) = HTTPStatus.OK, self._answer()
         except _Refusal as refusal:
             status, kind, body = refusal.args[0], _TEXT, refusal.args[1]
-        except OSError as error:
+        except STORAGE_ERRORS as error:
             status, kind, body = HTTPStatus.INTERNAL_SERVER_ERROR, _TEXT, str(error)
         content = body.encode() if isinstance(body, str) else body
         # A browser drops the tiles that have scrolled out of sight.
@@ -103,8 +101,7 @@ class _Handler(BaseHTTPRequestHandler):
         if url.path == "/pixel":
             return _HTML, pixel_html(published, *_numbers(url.query, "col", "row"))
         if url.path == "/parcels" and published.has_parcels:
-            shapes = published.outlines(_box(url.query))
-            return "application/json", json.dumps(shapes and [mapping(each) for each in shapes])
+            return "application/json", published.outlines(_box(url.query))
         if url.path == "/report.html" and (report := published.output.read("report.html")):
             return _HTML, report
         raise _Refusal(HTTPStatus.NOT_FOUND, "There is no such page.")

@@ -54,7 +54,7 @@ function showLayer() {
 element("layers").addEventListener("change", showLayer);
 showLayer();
 
-const outlines = L.geoJSON([], { interactive: false, style: { color: "#1d2a25", weight: 0.8, fill: false } });
+const outlines = L.geoJSON([], { interactive: false, style: { color: "#1d2a25", weight: 0.6, opacity: 0.7, fill: false } });
 const loadParcels = latestOnly((text) => {
   const shapes = JSON.parse(text);
   outlines.clearLayers().addData(shapes ?? []);
