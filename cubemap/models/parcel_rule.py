@@ -81,9 +81,16 @@ def choose_rule(validation: dict[str, Any] | None) -> tuple[str, str]:
     scores = (
         f"Of {labels:,} held-out labels, the vote got {vote:.1%} right and the forest {forest:.1%}."
     )
-    # The forest has one example a label, so it needs many to earn a tie.
-    wins = forest > vote or (forest == vote and labels >= FEW_LABELS)
-    return "forest" if wins else "vote", scores
+    if labels >= FEW_LABELS:
+        return "forest" if forest >= vote else "vote", scores
+    # The vote stays close to the pixel map, and a forest of few examples need not.
+    if forest - vote > validation["standard_error"]:
+        return "forest", scores
+    return (
+        "vote",
+        scores
+        + " With so few labels, the forest must lead by more than chance would." * (forest >= vote),
+    )
 
 
 @dataclass(frozen=True)
@@ -115,9 +122,7 @@ class Trial:
         tested = answers[0] >= 0
         if not tested.any():
             return None
-        right = (answers == samples.classes)[:, tested]
-        vote, forest = np.average(right, 1, samples.weights[tested]).round(4).tolist()
-        return {"vote": vote, "forest": forest, "labels": len(np.unique(samples.groups[tested]))}
+        return _scores((answers == samples.classes)[:, tested], samples.take(tested))
 
     def parcel_forest(self, train: NDArray[np.bool_], trees: int) -> ParcelForest:
         """Each label teaches the mean of its parcel, or its own series if it lies in none."""
@@ -160,3 +165,15 @@ class Trial:
             n_classes=self.n_classes,
         )
         return elect(tally, self.target)[parcels]
+
+
+def _scores(right: NDArray[np.bool_], samples: Samples) -> dict[str, Any]:
+    """`right` is (2, sample), for the vote and the forest. The error is their difference's."""
+    shares = samples.weights / samples.weights.sum()
+    vote, forest = right @ shares
+    _, label = np.unique(samples.groups, return_inverse=True)
+    deviations = np.bincount(label, shares * (1.0 * right[1] - right[0] - (forest - vote)))
+    figures = {"vote": vote, "forest": forest, "standard_error": np.linalg.norm(deviations)}
+    return {key: round(float(each), 4) for key, each in figures.items()} | {
+        "labels": len(deviations)
+    }

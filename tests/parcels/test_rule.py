@@ -113,10 +113,13 @@ def test_the_surroundings_of_pixels_are_their_smallest_parcels(tmp_path):
     assert (np.array(np.divmod(large, 40)) < 30).all()
 
 
-def test_few_labels_give_a_tie_to_the_vote():
-    assert choose_rule({"vote": 1, "forest": 1, "labels": 18})[0] == "vote"
-    assert choose_rule({"vote": 1, "forest": 1, "labels": 500})[0] == "forest"
-    assert choose_rule(None)[0] == "vote"
+@pytest.mark.parametrize(
+    ("forest", "labels", "rule"),
+    [(0.69, 500, "vote"), (0.7, 500, "forest"), (0.72, 18, "vote"), (0.8, 18, "forest")],
+)
+def test_with_few_labels_the_forest_must_lead_by_a_standard_error(forest, labels, rule):
+    validation = {"vote": 0.7, "forest": forest, "standard_error": 0.05, "labels": labels}
+    assert choose_rule(validation)[0] == rule
 
 
 @pytest.fixture(scope="module")
