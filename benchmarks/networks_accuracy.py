@@ -33,7 +33,10 @@ class Split:
 
 
 DUBAI = Split(
-    "dubai", ("building", "land", "road", "vegetation", "water"), ("tile[12]*",), ("tile3*",)
+    "dubai",
+    ("building", "land", "road", "vegetation", "water"),
+    ("tile1_part[4-6]*", "tile2*"),
+    ("tile3*",),
 )
 NEON = Split("neon-osbs", ("forest", "gap"), ("OSBS_*[1-46-9].*",), ("OSBS_*[05].*",))
 SMP_UNET = "smp-unet"

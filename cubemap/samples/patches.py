@@ -92,7 +92,7 @@ def hold_out(counts: NDArray[np.int64], share: float, seed: int) -> NDArray[np.b
         is_nearer = np.sum((after - share) ** 2) < np.sum((taken - share) ** 2)
         adds_a_class = np.any((taken == 0) & (after > 0))
         has_room = held.sum() < MOST_VALIDATION_BLOCKS
-        if after.max() <= 0.5 and ((is_nearer and has_room) or adds_a_class):
+        if np.all(after <= 0.5) and ((is_nearer and has_room) or adds_a_class):
             held[block], taken = True, after
     return held
 

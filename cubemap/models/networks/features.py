@@ -1,8 +1,10 @@
 """Which of the cube's features a network takes, and which of them belong together."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import date
+from datetime import date, timedelta
+from itertools import pairwise
 
 from cubemap.cube.series import Series, find_series
 from cubemap.cube.stack import Feature, Stack
@@ -17,7 +19,7 @@ MOST_DAYS_APART = 6
 
 
 def choose_features(stack: Stack, dates: Sequence[date] | None) -> Stack:
-    """Each dated source keeps the step nearest to each of `dates`, or else all its steps."""
+    """Each dated source keeps the steps in which `dates` fall, or else all its steps."""
     steps = {name: _steps(series, dates) for name, series in stack.series.items()}
     chosen = [each for each in stack.features if each.step in steps[each.source]]
     return replace(stack, features=tuple(sorted(chosen, key=_place)))
@@ -69,14 +71,14 @@ def _steps(series: Series, dates: Sequence[date] | None) -> set[int]:
     days = [time.date() for time in series.times]
     if dates is None or not series.is_dated:
         return set(range(len(days)))
-    step = days[1] - days[0] if len(days) > 1 else None
+    longest = max((later - earlier for earlier, later in pairwise(days)), default=timedelta(366))
     for day in dates:
-        if day < days[0] or (step and day >= days[-1] + step):
+        if not days[0] <= day < days[-1] + longest:
             raise CubemapError(
                 f"model.dates has {day}, but the steps of '{series.source}' run from {days[0]} "
                 f"to {days[-1]}. Choose dates within the period."
             )
-    return {days.index(_nearest(day, days)) for day in dates}
+    return {bisect_right(days, day) - 1 for day in dates}
 
 
 def _by_date(stack: Stack, source: str) -> dict[date, list[int]]:

@@ -23,7 +23,8 @@ class SegmentationLoss(nn.Module):
         super().__init__()
         self.kind = kind
         self.register_buffer("class_weights", class_weights.float(), persistent=False)
-        self.dice = DiceLoss("multiclass", smooth=1, ignore_index=NO_CLASS)
+        # smp halves both sides of Dice's ratio, so this is an epsilon of 1.
+        self.dice = DiceLoss("multiclass", smooth=0.5, ignore_index=NO_CLASS)
 
     def forward(self, output: Output, labels: Tensor) -> Tensor:
         labels, known = labels.long(), labels != NO_CLASS
