@@ -32,9 +32,9 @@ def measure(size: int = 2048) -> Iterator[Row]:
     selected = _select(output, points, None)["vv"].transpose("point", "time")
     np.testing.assert_allclose(extracted, selected.to_numpy().ravel(), atol=1e-4)
     ours = best_of(partial(cubemap.extract, output, points))
-    peer = min(best_of(partial(_select, output, points, chunks)) for chunks in (None, {}))
-    note = "the faster of xarray with and without Dask"
-    yield Row(f"`extract`, {POINTS:,} points", "xarray's vectorised `sel`", ours, peer, 2, note)
+    for how, chunks, bar in (("as `open_zarr` opens it", {}, 2), ("without Dask", None, None)):
+        peer = best_of(partial(_select, output, points, chunks))
+        yield Row(f"`extract`, {POINTS:,} points", f"xarray's `sel`, {how}", ours, peer, bar)
     ours, peer = (
         best_of(partial(subprocess.run, [sys.executable, "-c", script, output], check=True))
         for script in (OPEN_WITH_CUBEMAP, OPEN_WITH_XARRAY)

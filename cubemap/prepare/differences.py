@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from cubemap.prepare.windows import Days
 
 LONGEST_SPAN_DAYS = 50
-NEAREST_DAYS = 7
+NEAREST_DAYS = 1
 
 Difference = tuple[str, str, float, int]
 """Two orbits in sorted order, the first minus the second in dB, and the pixels compared."""

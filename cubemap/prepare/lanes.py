@@ -10,11 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
 LANES = 8
+
+intrinsic: Any = extending.intrinsic  # Callers omit its first argument, which mypy cannot know.
 
 
 class Lanes(types.Type):

@@ -77,7 +77,7 @@ def _run(values: Array, windows: Windows, degree: int, complete: Array) -> Array
     whole = values.dtype == np.int16
     real = np.dtype(np.float32 if whole else values.dtype)
     fitted = np.empty((len(windows.targets), values.shape[1]), values.dtype)
-    ceiling = real.type(-MISSING - 1 if whole else np.finfo(real).max)
+    ceiling: Any = real.type(-MISSING - 1 if whole else np.finfo(real).max)
     values = np.ascontiguousarray(values).view()
     values.flags.writeable = False  # Dask's blocks are, and one compiled form serves both.
     weights = _weights(windows).astype(real)

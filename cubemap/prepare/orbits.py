@@ -63,7 +63,7 @@ def choose_patches(grid: Grid, footprints: Sequence[BaseGeometry]) -> list[Windo
     # One point on each of some evenly spaced rows, however thin the overlap is there.
     down = (np.arange(PATCHES_PER_OVERLAP) + 0.5) / PATCHES_PER_OVERLAP
     along = np.random.default_rng(0).permutation(down)
-    patches = set()
+    patches: set[Window] = set()
     for first, second in combinations(footprints, 2):
         overlap = region & first & second
         if overlap.area > 0:

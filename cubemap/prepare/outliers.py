@@ -11,7 +11,7 @@ from cubemap.prepare.loess import loess
 from cubemap.prepare.windows import Days
 from cubemap.sensors import MISSING
 
-SIGMAS = 5
+SIGMAS = 4
 SHARE_OF_SEASON = 0.1
 """On a series without noise, a departure below this share of its range is still no outlier."""
 
@@ -59,7 +59,13 @@ def _suspects(values: Array, order: Array, days: Days, radius: float) -> tuple[A
             season = medians[:n].max() - medians[:n].min()
             limits[i] = max(SIGMAS * _noise(y[:n], t[:n], scratch), SHARE_OF_SEASON * season)
             for j in range(n):
-                suspect[rows[j], i] = abs(y[j] - medians[j]) > limits[i]
+                scratch[j] = abs(y[j] - medians[j])
+            for j in range(n):
+                if scratch[j] > limits[i]:
+                    # A cloud also tips its neighbours' medians, but by far less.
+                    suspect[rows[j], i] = (
+                        4 * scratch[j] > scratch[max(j - 2, 0) : min(j + 3, n)].max()
+                    )
     return suspect, limits
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from cubemap.job.period import Period
 from cubemap.job.smoothing import Smooth
@@ -20,7 +20,7 @@ def regularise(
     times: Sequence[datetime],
     smooth: Smooth,
     period: Period,
-    present: ArrayLike | slice = slice(None),
+    present: list[int] | slice = slice(None),
 ) -> NDArray[Any]:
     """Stored numbers as (time, n) become (step, n) of the same type, at `steps_of`'s steps.
 

@@ -1,6 +1,9 @@
 """The work on one tile of the prepared cube."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from cubemap.cube.series import Series
 from cubemap.job.period import Period
@@ -16,6 +19,7 @@ def prepare_tile(
     """Store each band at the period's steps. An undated source has no period."""
     names = [band.name for band in prepared.bands]
     for band, planes in zip(prepared.bands, corrected.read(names, tile), strict=True):
+        values: NDArray[Any]
         if not planes:
             values = np.full((len(prepared.times), *tile.shape), band.missing, band.dtype)
         else:

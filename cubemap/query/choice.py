@@ -1,6 +1,8 @@
 """Which series, bands and steps a query asks for."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import get_args
@@ -57,8 +59,8 @@ def choose_steps(series: Sequence[Series], start: Day, end: Day) -> list[list[in
 
 
 def _days(given: str | date) -> pd.Period:
-    """A day, or all of a month or a year such as 2019-06."""
-    try:
-        return pd.Period(str(given)[:10])
-    except ValueError:
-        raise CubemapError(f"'{given}' is not a date. Write it as 2019-06-30.") from None
+    """A day, or all of a month or a year such as 2019-06. A date such as 03/04 is ambiguous."""
+    if found := re.fullmatch(r"(\d{4}(-\d\d?){0,2})([T ].*)?", str(given)):
+        with suppress(ValueError):
+            return pd.Period(found[1])
+    raise CubemapError(f"'{given}' is not a date. Write it as 2019-06-30.")

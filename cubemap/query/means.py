@@ -65,7 +65,8 @@ def mean_series(
 
 def _members(grid: Grid, shapes: Shapes) -> Iterator[_Members]:
     is_area = shapely.area(shapes) > 0
-    xy, owners = shapely.get_coordinates(np.where(is_area, None, shapes), return_index=True)
+    xy, which = shapely.get_coordinates(shapes[~is_area], return_index=True)
+    owners = np.flatnonzero(~is_area)[which]
     cols, rows = np.floor(xy).astype(np.int64).T
     points = dict(by_tile(grid, rows, cols))
     polygons = defaultdict(list)

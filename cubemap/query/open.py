@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import dask.array
@@ -27,6 +28,9 @@ from cubemap.query.places import (
 )
 from cubemap.runtime.storage import Folder
 from cubemap.window import Window
+
+# Dask reads in threads, and a prepared geometry is not safe in several at once.
+_MASKING = Lock()
 
 
 def open_cube(
@@ -122,7 +126,9 @@ class _Values:
         values = self.series.read(self.band, part, [self.steps[time] for time in times])
         decoded = decode(values, self.series.band(self.band))
         if self.cut:
-            decoded[:, ~self.cut.inside(part)] = np.nan
+            with _MASKING:
+                inside = self.cut.inside(part)
+            decoded[:, ~inside] = np.nan
         return decoded
 
 

@@ -86,7 +86,8 @@ def _figure(profiles: pd.DataFrame, classes: list[str]) -> Figure:
         part.suptitle(f"{source}: the mean and the middle half of each class's places")
         part.supylabel("" if units == "1" else units)
         panels = part.subplots(down, across, sharex=True, sharey=True, squeeze=False).ravel()
-        bands, lines = list(block["band"].unique()), {}
+        bands = list(block["band"].unique())
+        lines: dict[str, Any] = {}
         for panel, name in zip(panels, classes, strict=False):
             lines |= _draw_class(panel, name, block[block["class"] == name], bands)
         for unused in panels[len(classes) :]:

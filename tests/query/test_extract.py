@@ -125,10 +125,10 @@ def test_only_the_needed_chunks_are_read_and_each_once(cube, chunk_reads):
 def test_scattered_pixels_equal_the_array_and_read_each_chunk_once(observed, chunk_reads):
     series = observed.series
     rows, cols = np.random.default_rng(3).integers(-3, 75, (2, 500))
-    padded = series.read("vv", series.grid.window.padded(30))
     values = read_pixels(series, "vv", rows, cols)
-    np.testing.assert_array_equal(values, padded[:, rows + 30, cols + 30])
     assert list(chunk_reads.values()) == [1] * (3 * 6)
+    padded = series.read("vv", series.grid.window.padded(30))
+    np.testing.assert_array_equal(values, padded[:, rows + 30, cols + 30])
     assert read_pixels(series, "vv", [], []).shape == (10, 0)
 
 
