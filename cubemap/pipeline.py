@@ -13,15 +13,15 @@ from cubemap.job.schema import Job
 from cubemap.models.bundle import Model
 from cubemap.parcels.stage import make_parcels
 from cubemap.products.shelf import SUMMARY
-from cubemap.products.stage import check_output, publish_products
+from cubemap.products.stage import publish_products
 from cubemap.runtime.progress import say
 from cubemap.runtime.runner import Runner, open_runner
 from cubemap.runtime.storage import storage_faults
 from cubemap.stages import STAGES
 from cubemap.stages.cubes import build_cube, prepare_cube, stack_of
 from cubemap.stages.limits import check_limits
+from cubemap.stages.outset import check_outset
 from cubemap.stages.preflight import Inputs, read_inputs
-from cubemap.stages.reach import check_nodes_see_scenes
 from cubemap.stages.summary import describe_inputs
 from cubemap.stages.train import train
 
@@ -45,8 +45,7 @@ def run(
         inputs = read_inputs(job if isinstance(job, Job) else load_job(job, overrides, year))
         check_limits(inputs.plans.values(), inputs.period, inputs.output)
     with open_runner(inputs.output, workers) as runner:
-        check_output(runner)
-        check_nodes_see_scenes(runner.cluster, inputs)
+        check_outset(runner, inputs)
         runner.warn(*inputs.job.notes)
         summary = describe_inputs(inputs) | {"warnings": runner.warnings}
         for finished in _stages(runner, inputs, summary, until):

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from cubemap.classify.maps import ClassMap
 
 WHOLE_MAP = "(all)"
-_SUMMARY = "change.json"
+CHANGE_FILES = _MAP, _TABLE, _SUMMARY = "change.tif", "change.csv", "change.json"
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class Previous:
 
 def write_change(folder: Path, maps: Transitions, change: Change) -> None:
     """Write change.tif, with its sidecar, and change.csv."""
-    _write_map(maps, change.listed, folder / "change.tif")
-    _write_table(change.summary, folder / "change.csv")
+    _write_map(maps, change.listed, folder / _MAP)
+    _write_table(change.summary, folder / _TABLE)
 
 
 def add_change(shelf: Shelf, previous: Previous, final: ClassMap) -> None:

@@ -19,13 +19,15 @@ import psutil
 
 from cubemap.errors import CubemapError
 from cubemap.runtime.progress import say
-from cubemap.runtime.storage import STORAGE_ERRORS, Folder
+from cubemap.runtime.storage import STORAGE_ERRORS, Folder, storage_faults
 
 BEAT_SECONDS = 2
 SILENCE_SECONDS = 30
 """A run whose record stays the same for this long has died."""
 CLOCK_ERROR_SECONDS = 600
 """Machines' clocks are trusted to agree this well."""
+_RESERVE, _RESERVE_BYTES = "reserve", 1 << 15
+"""A file that is given up at the end, so that a full disk has room for the record of that."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +79,9 @@ def holding(runs: Folder, progress: Callable[[], dict[str, Any]]) -> Iterator[Le
     lease, heart = Lease(runs, number + 1), threading.Thread(target=beat, daemon=True)
     heart.start()
     try:
-        yield lease
+        with storage_faults():
+            runs.write(_RESERVE, os.urandom(_RESERVE_BYTES))
+            yield lease
         record["state"] = "finished"
     except BaseException as error:
         record["state"] = "failed" if isinstance(error, Exception) else "interrupted"
@@ -86,6 +90,8 @@ def holding(runs: Folder, progress: Callable[[], dict[str, Any]]) -> Iterator[Le
     finally:
         stopped.set()
         heart.join()
+        with contextlib.suppress(*STORAGE_ERRORS):
+            runs.delete(_RESERVE)
         store()
 
 

@@ -145,12 +145,7 @@ def open_runner(output: Folder, workers: int | None = None) -> Iterator[Runner]:
         )
     runner = Runner(output, Cluster(workers))
     runs = runner.work / RUNS_FOLDER
-    with (
-        storage_faults(),
-        holding(runs, runner.progress) as lease,
-        storage_faults(),
-        runner.cluster,
-    ):
+    with storage_faults(), holding(runs, runner.progress) as lease, runner.cluster:
         runner.lease = lease
         runner.cluster.on_other_nodes(lease.check)
         yield runner

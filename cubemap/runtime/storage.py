@@ -22,6 +22,7 @@ from cubemap.runtime.buckets import Settings, remote_store, s3_settings
 from cubemap.urls import scrubbed
 
 STORAGE_ERRORS = (OSError, BaseError)
+PIECE_BYTES = 8 << 20
 _FULL = re.compile(r"no space left|quota exceeded", re.IGNORECASE)
 
 
@@ -67,9 +68,12 @@ class Folder:
             return None
 
     def download(self, name: str, target: Path) -> None:
-        """Copy a file to the local disk, a piece at a time."""
+        """Copy a file to the local disk, in pieces that each arrive before a request times out."""
+        stored = obstore.head(*self._object(name))
         with target.open("wb") as file:
-            file.writelines(obstore.get(*self._object(name)).stream())
+            for start in range(0, stored["size"], PIECE_BYTES):
+                piece: Any = {"range": (start, start + PIECE_BYTES), "if_match": stored["e_tag"]}
+                file.write(obstore.get(*self._object(name), options=piece).bytes())
 
     def write(self, name: str, content: bytes | Path) -> None:
         """Store bytes, or a copy of a local file."""

@@ -35,7 +35,7 @@ def train(runner: Runner, inputs: Inputs, prepared: dict[str, Stored]) -> Model:
     if inputs.saved:
         say(f"train: using the saved {inputs.saved.card.kind}")
         stack, versions = stack_of(prepared, inputs.saved.card.features)
-        imagery = _imagery(inputs, stack, region_features(runner, stack, versions))
+        imagery = describe_imagery(stack, region_features(runner, stack, versions), inputs.plans)
         runner.warn(*drift_warnings(inputs.saved.card, imagery))
         return inputs.saved
     job, folder = inputs.job, runner.work / "model"
@@ -88,7 +88,7 @@ def _fit(
     training = cards.label_counts(samples, classes) | {
         "label_years": inputs.label_years,
         "profiles": cards.class_profiles(stack, samples, classes),
-        "imagery": _imagery(inputs, stack, region[:, columns]),
+        "imagery": describe_imagery(stack, region[:, columns], inputs.plans),
     }
     card = Card(
         cubemap_version=__version__,
@@ -112,11 +112,6 @@ def _fit(
         runner, job.parcels, inputs.parcels, stack, versions, *tested, card
     )
     return Model(card.model_copy(update={"parcels": rule}), trained.files | files)
-
-
-def _imagery(inputs: Inputs, stack: Stack, region: NDArray[np.float32]) -> dict[str, Any]:
-    passes = {name: len(plan.passes) for name, plan in inputs.plans.items()}
-    return describe_imagery(stack, region, passes)
 
 
 def _fit_forest(
