@@ -1,0 +1,38 @@
+"""python -m benchmarks.sizing: rewrite the table in docs/clusters.md from the rates of `plan`."""
+
+import re
+from pathlib import Path
+
+from cubemap.query import plan
+
+PAGE = Path(__file__).parents[1] / "docs" / "clusters.md"
+PIXELS = 240_000e6 / 10**2
+PASSES, STEPS, BANDS = 30, 31, 2
+CORES = (8, 64)
+
+
+def table() -> str:
+    to_read, prepared = PIXELS * PASSES * BANDS * 4, PIXELS * STEPS * BANDS * 2
+    fetching = min(plan.READ_BYTES_PER_S, plan.FETCH_BYTES_PER_S * plan.FETCHES_PER_WORKER)
+    stages = [
+        ("cube", to_read, fetching, "B"),
+        ("prepare", prepared, plan.PREPARED_BYTES_PER_S, "B"),
+        ("classify, by a forest", PIXELS, plan.FOREST_PIXELS_PER_S, "px"),
+        ("parcels", PIXELS, plan.PARCEL_PIXELS_PER_S, "px"),
+    ]
+    rows = [
+        [name, f"{work / 1e9:,.1f} G{unit}", f"{rate / 1e6:.3g} M{unit}/s", *_hours(work / rate)]
+        for name, work, rate, unit in stages
+    ]
+    heading = ["stage", "work", "one core's rate", "core hours", *(f"hours on {n}" for n in CORES)]
+    total = ["all", "", "", *_hours(sum(work / rate for _, work, rate, _ in stages))]
+    lines = [heading, ["---"] * len(heading), *rows, total]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def _hours(seconds: float) -> list[str]:
+    return [f"{seconds / 3600 / cores:.2g}" for cores in (1, *CORES)]
+
+
+if __name__ == "__main__":
+    PAGE.write_text(re.sub(r"\| stage \| work \|.*\n(\|.*\n)*", table(), PAGE.read_text()))

@@ -1,0 +1,23 @@
+# From the repository's root:
+#   docker build -f cluster/Dockerfile -t cubemap .
+#   docker build -f cluster/Dockerfile -t cubemap:deep --build-arg EXTRAS=cluster,deep .
+FROM python:3.11-slim
+
+# rasterio needs expat, KubeRay's probes wget, and Ray's launcher the rest.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends libexpat1 openssh-client procps rsync wget \
+    && rm -rf /var/lib/apt/lists/*
+
+ARG EXTRAS=cluster
+COPY pyproject.toml README.md /source/
+COPY cubemap /source/cubemap
+RUN pip install --no-cache-dir "/source[${EXTRAS}]" && rm -rf /source
+
+RUN useradd --create-home --uid 1000 ray
+USER 1000
+WORKDIR /home/ray
+ENV NUMBA_CACHE_DIR=/home/ray/.cache/numba \
+    RAY_AUTH_MODE=token \
+    RAY_USAGE_STATS_ENABLED=0
+
+CMD ["cubemap", "--help"]
