@@ -6,7 +6,17 @@ from importlib import import_module
 
 from benchmarks.report import header
 
-NAMES = ("whole_job", "reading", "smoothing", "forest", "parcels", "querying", "assess")
+NAMES = (
+    "whole_job",
+    "reading",
+    "smoothing",
+    "forest",
+    "parcels",
+    "querying",
+    "assess",
+    "networks",
+    "planning",
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", default=NAMES, help=f"any of {', '.join(NAMES)}")

@@ -32,8 +32,11 @@ SEGMENT_PIXELS = 150
 
 def load_decibels(items: list[pystac.Item], **options) -> xr.Dataset:
     cube = odc.stac.load(items, BANDS, chunks={"x": 2048, "y": 2048}, **options)
-    with xr.set_options(keep_attrs=False):
-        return 10 * np.log10(cube.where(cube > 0))
+    return cube.copy(data={band: 10 * da.log10(_positive(cube[band].data)) for band in BANDS})
+
+
+def _positive(values: da.Array) -> da.Array:
+    return da.where(values > 0, values, np.float32("nan"))
 
 
 def smooth(block: np.ndarray) -> np.ndarray:

@@ -25,10 +25,15 @@ def measure() -> Iterator[Row]:
     period = Period(start=date(2023, 1, 1), end=date(2023, 12, 31))
     whole = random.normal(-12, 2, (30, 1024 * 1024)).astype(np.float32)
     gappy = np.where(random.random(whole.shape) < 0.3, np.nan, whole)
-    peer = best_of(partial(savgol_filter, whole, 7, 2, axis=0, mode="nearest"))
-    for gaps, values, bar in (("30% gaps", gappy, 4), ("no gaps", whole, None)):
-        stored = encode(values, sentinel_band("vv"))
-        ours = best_of(partial(regularise, stored, times, Smooth(), period))
-        yield Row(f"LOESS as a job runs it, {gaps}", PEER, ours, peer, bar)
+    default, nearest = (
+        best_of(partial(savgol_filter, whole, 7, 2, axis=0, mode=mode))
+        for mode in ("interp", "nearest")
+    )
+    stored = encode(gappy, sentinel_band("vv"))
+    ours = best_of(partial(regularise, stored, times, Smooth(), period))
+    yield Row("LOESS with 30% gaps, as a job runs it", PEER, ours, default, 4)
+    yield Row("The same", f'{PEER}, `mode="nearest"`', ours, nearest, None, "which fits no ends")
     labelled = xr.DataArray(gappy, dims=("time", "pixel"), coords={"time": times})
-    yield Row("`cubemap.loess`, 30% gaps", PEER, best_of(partial(cubemap.loess, labelled)), peer, 4)
+    yield Row(
+        "The same, by `cubemap.loess`", PEER, best_of(partial(cubemap.loess, labelled)), default, 4
+    )

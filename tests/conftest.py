@@ -9,6 +9,7 @@ from cubemap.runtime.cluster import Cluster
 from cubemap.runtime.runner import Runner
 from cubemap.runtime.storage import Folder
 
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

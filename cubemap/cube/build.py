@@ -60,8 +60,8 @@ def _units(plan: SourcePlan) -> Iterator[Unit]:
 
 def _reopen_units_that_skipped(ledger: Ledger) -> None:
     """A skipped scene is tried again by each run. The unit's other slots stay valid."""
-    for name, mark in ledger.done().items():
-        if (result := ledger.result(name, mark))["skipped"]:
+    for name, result in ledger.results(ledger.done()):
+        if result["skipped"]:
             ledger.erase(name)
             ledger.mark(name, "incomplete", result)
 

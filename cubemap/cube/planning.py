@@ -42,7 +42,7 @@ class SourcePlan:
     inventory: Inventory
     passes: tuple[Pass, ...]
 
-    @property
+    @cached_property
     def cloud_margin(self) -> float:
         """In pixels."""
         return round(self.source.cloud_margin_m / self.series.grid.resolution_m, 6)
@@ -61,13 +61,13 @@ class SourcePlan:
         """For each slot, the scenes that may have pixels in `window`."""
         found: list[list[Scene]] = [[] for _ in self.passes]
         reach = pixel_box(window.padded(math.ceil(self.cloud_margin)))
-        for index in sorted(self._index.query(reach, predicate="intersects")):
+        for index in np.sort(self._index.query(reach, predicate="intersects")).tolist():
             slot, scene = self._scenes[index]
             found[slot].append(scene)
         return [tuple(scenes) for scenes in found]
 
     def slot_fingerprint(self, scenes: Sequence[Scene]) -> str:
-        return fingerprint(self._settings, [self._digests[id(scene)] for scene in scenes])
+        return fingerprint(self._settings, "".join(self._digests[id(scene)] for scene in scenes))
 
     @cached_property
     def orbit_cover(self) -> dict[str, BaseGeometry]:

@@ -88,9 +88,11 @@ def on_dask(
     shared, waiting = ray.put(work), iter(units)
     needs = _needs(cluster, memory, gpu) | {"max_retries": CRASH_RETRIES}
     flying: dict[Any, str] = {}
+    room, recount = 0, 0.0
     try:
         while True:
-            room = at_most or cluster.most_tasks
+            if time.monotonic() > recount:  # Nodes come and go.
+                room, recount = at_most or cluster.most_tasks, time.monotonic() + 1
             for unit in islice(waiting, max(room - len(flying), 0)):
                 task = dask.delayed(_attempt_shared)(_Sealed(shared, unit))
                 [reference] = ray_dask_get(
@@ -99,8 +101,8 @@ def on_dask(
                 flying[reference] = unit.name
             if not flying:
                 return
-            # The timeout lets a node that has just joined get work.
-            for ready in ray.wait(list(flying), timeout=1)[0]:
+            ray.wait(list(flying), timeout=1)
+            for ready in ray.wait(list(flying), num_returns=len(flying), timeout=0)[0]:
                 name = flying.pop(ready)
                 try:
                     outcome = ray.get(ready)
