@@ -62,7 +62,7 @@ def _partition(size: int, centres: NDArray[np.floating]) -> Shapes:
 
 def _landmark_sizes(n: int, rng: Generator) -> tuple[NDArray[np.integer], NDArray[np.floating]]:
     covers, smallest, largest = rng.permutation(np.resize(LANDMARKS, (n, 3))).T
-    return covers.astype(int), rng.uniform(smallest, largest)
+    return covers.astype(int), rng.uniform(smallest, largest, n)
 
 
 def _blobs(centres: Shapes, radii: NDArray[np.floating], rng: Generator) -> Shapes:

@@ -74,9 +74,9 @@ def write_png(path: Path, drawings: Sequence[Drawing]) -> None:
         top = margin + sum(heights[:index])
         strokes, texts = list(drawing.strokes), list(drawing.texts)
         for i, (name, colour) in enumerate(drawing.legend.items()):
-            x, y = _LEFT + i % per_row * 100, HEIGHT + 8 + i // per_row * 16
-            strokes.append((colour, 8, [(x, y)]))
-            texts.append((name, (x + 8, y), "start", _INK, 10))
+            left, middle = _LEFT + i % per_row * 100, HEIGHT + 8 + i // per_row * 16
+            strokes.append((colour, 8, [(left, middle)]))
+            texts.append((name, (left + 8, middle), "start", _INK, 10))
         for colour, width, points in strokes:
             placed = [((x + margin) * zoom, (y + top) * zoom) for x, y in points]
             pen.line(placed, colour, round(width * zoom), joint="curve")

@@ -148,6 +148,17 @@ def test_a_tile_is_transparent_where_unmapped_and_past_the_edge(awkward):
     np.testing.assert_array_equal(np.asarray(Image.open(io.BytesIO(png)))[..., 3] > 0, opaque)
 
 
+def test_a_new_map_is_never_shown_under_the_old_legend(tmp_path):
+    run, click = made.Run(tmp_path, more={"coverage": {}}), "/pixel?col=70&row=35"
+    run.publish()
+    with serving(tmp_path) as url:
+        assert b"water" in get(url, click)[1]
+        run.publish(classes=np.full((60, 80), 2, np.uint8))
+        assert get(url, click) == (409, b"A run has changed the map. Reload the page.")
+        assert get(url, "/")[0] == 200
+        assert "甘蔗" in get(url, click)[1].decode()
+
+
 def test_too_many_parcels_are_withheld_rather_than_drawn_in_part(awkward, monkeypatch):
     monkeypatch.setattr(reading, "MOST_PARCELS", 0)
     assert get(awkward, "/parcels?left=0&top=0&right=1100&bottom=600") == (200, b"null")

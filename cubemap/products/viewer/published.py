@@ -36,10 +36,11 @@ class Published:
     summary: dict[str, Any]
     files: dict[str, str]
     grid: Grid
+    map_version: str | None
 
     @classmethod
     def at(cls, output: Folder) -> Published:
-        summary = read_summary(output)
+        map_version, summary = output.version("map.tif"), read_summary(output)
         if not summary or "products" not in summary:
             raise CubemapError(
                 f"{output} holds no finished map. Give the output folder of a job with a model, "
@@ -52,7 +53,11 @@ class Published:
         files = {name: on_disk(f"{output}/{name}") for name in names}
         with rasterio.open(files["map.tif"]) as raster:
             geobox = GeoBox(raster.shape, raster.transform, raster.crs.to_wkt())
-        return cls(output, summary, files, Grid(geobox, TILE, geobox.extent.geom))
+        return cls(output, summary, files, Grid(geobox, TILE, geobox.extent.geom), map_version)
+
+    @property
+    def is_current(self) -> bool:
+        return self.output.version("map.tif") == self.map_version
 
     @property
     def has_parcels(self) -> bool:
@@ -102,7 +107,7 @@ class Published:
         return self.grid.from_pixels(shapely.box(*box)).bounds
 
 
-def _confidence_colours() -> dict[int, tuple[int, ...]]:
+def _confidence_colours() -> dict[int, Any]:
     channels = zip(*map(as_rgb, CONFIDENCE_RAMP.values()), strict=True)
     ramps = [np.interp(range(101), list(CONFIDENCE_RAMP), channel) for channel in channels]
     return {percent: (*(int(ramp[percent]) for ramp in ramps), 255) for percent in range(101)}

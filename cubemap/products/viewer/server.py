@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from functools import partial
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -43,9 +42,9 @@ class Viewer(ThreadingHTTPServer):
     request_queue_size = 64
 
     def __init__(self, output: Folder, port: int = 0) -> None:
-        handler = partial(_Handler, Published.at(output))
+        self.published = Published.at(output)
         try:
-            super().__init__((_LOOPBACK, port), handler)
+            super().__init__((_LOOPBACK, port), _Handler)
         except OSError as error:
             raise CubemapError(
                 f"Port {port} cannot be used: {error.strerror}. Choose another, or leave it out."
@@ -61,16 +60,14 @@ class _Refusal(Exception):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    def __init__(self, published: Published, *args: Any) -> None:
-        self.published = published
-        super().__init__(*args)
+    server: Viewer
 
     def do_GET(self) -> None:
         try:
             status, (kind, body) = HTTPStatus.OK, self._answer()
         except _Refusal as refusal:
             status, kind, body = refusal.args[0], _TEXT, refusal.args[1]
-        except STORAGE_ERRORS as error:
+        except (CubemapError, *STORAGE_ERRORS) as error:
             status, kind, body = HTTPStatus.INTERNAL_SERVER_ERROR, _TEXT, str(error)
         content = body.encode() if isinstance(body, str) else body
         # A browser drops the tiles that have scrolled out of sight.
@@ -90,7 +87,13 @@ class _Handler(BaseHTTPRequestHandler):
         # Another site could otherwise point its own name at loopback, and read the maps.
         if self.headers.get("Host", "").partition(":")[0].lower() not in (_LOOPBACK, "localhost"):
             raise _Refusal(HTTPStatus.FORBIDDEN, "Open the address that cubemap view printed.")
-        url, published = urlsplit(self.path), self.published
+        url = urlsplit(self.path)
+        if not self.server.published.is_current:
+            # The open page's legend would put the old names on the new map.
+            if url.path != "/":
+                raise _Refusal(HTTPStatus.CONFLICT, "A run has changed the map. Reload the page.")
+            self.server.published = Published.at(self.server.published.output)
+        published = self.server.published
         if url.path == "/":
             return _HTML, _page(published)
         if url.path in _FILES:
