@@ -3,10 +3,11 @@
     python -m benchmarks.parcels_flanders DATA
 
 DATA holds flanders-2019 and flanders-2018. The model learns from the first and maps both. It
-prints the share of the fields' pixels that are right, and draws out/benchmarks/flanders.png.
+prints the share of the fields' pixels that are right, and draws in out/benchmarks/flanders.
 """
 
 import sys
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -24,26 +25,28 @@ from cubemap.sensors import NO_CLASS
 
 PALETTE: dict[str, Any] = {"cmap": "Set2", "vmin": 0, "vmax": 8}
 UNKNOWN_CROP = 7
+BANDS = (["B02", "B03", "B04", "B08", "NDVI"], ["B04", "B08", "NDVI"])
+MONTHS = (13, 10)
+"""The lengths of the seasons, which end with October."""
 
 
-def run(data: Path, year: int, name: str, parcels: dict[str, Any], seed: int) -> dict[str, Any]:
-    square, output = data / f"flanders-{year}", FOLDER / f"flanders-{name}"
-    catalog = str(square / "items.json")
+def run(square: Path, year: int, bands: list[str], months: int, kind: str) -> tuple[Path, dict]:
+    catalog, fields = str(square / "items.json"), str(square / "fields.gpkg")
+    start, output = np.datetime64(f"{year}-11") - months, FOLDER / "flanders"
     job = {
         "region": str(square / "region.gpkg"),
-        "period": {"start": f"{year - 1}-11-01", "end": f"{year}-10-31"},
+        "period": {"start": f"{start}-01", "end": f"{year}-10-31"},
         "sources": {
             "s1": {"catalog": catalog, "collection": "sentinel-1-rtc", "bands": ["vv", "vh"]},
-            "s2": {"catalog": catalog, "collection": "sentinel-2-l2a"},
+            "s2": {"catalog": catalog, "collection": "sentinel-2-l2a", "bands": bands},
         },
         "model": {"path": str(output / "2019" / "model")},
-        "parcels": parcels,
+        "parcels": {"path": fields} if kind == "supplied" else {"method": "multiresolution"},
         "output": str(output / str(year)),
     }
     if year == 2019:
-        labels = {"path": str(square / "fields.gpkg"), "column": "crop"}
-        job |= {"labels": labels, "model": {"kind": "forest", "seed": seed}}
-    return cubemap.run(job)
+        job |= {"labels": {"path": fields, "column": "crop"}, "model": {"kind": "forest"}}
+    return output / str(year), cubemap.run(job)
 
 
 def show(axes: Any, output: Path, fields_path: Path, classes: list[str]) -> list[float]:
@@ -84,20 +87,23 @@ def show(axes: Any, output: Path, fields_path: Path, classes: list[str]) -> list
     return right
 
 
-def main(data: Path, seed: int = 0) -> None:
-    print("| parcels | year | rule | pixel map | parcel map |\n|---|---|---|---|---|")
-    figure = Figure((12, 16), layout="constrained")
-    rows = iter(figure.subplots(4, 3))
-    for name in ("segments", "supplied"):
-        for year in (2019, 2018):
-            fields = data / f"flanders-{year}" / "fields.gpkg"
-            parcels = {"method": "multiresolution"} if name == "segments" else {"path": str(fields)}
-            summary = run(data, year, name, parcels, seed)
-            output = FOLDER / f"flanders-{name}" / str(year)
-            right = show(next(rows), output, fields, summary["classes"])
-            rule = summary["parcels"]["rule"]
-            print(f"| {name} | {year} | {rule} | {right[0]:.1%} | {right[1]:.1%} |")
-    figure.savefig(FOLDER / "flanders.png", dpi=80)
+def main(data: Path) -> None:
+    """Each cell gives the pixel map's accuracy, and then the parcel map's."""
+    print("| optical bands | months | parcels | rule | 2019, held out | 2019, trained on | 2018 |")
+    print("|---|---|---|---|---|---|---|")
+    for bands, months, kind in product(BANDS, MONTHS, ("segments", "supplied")):
+        figure, pairs = Figure((12, 8), layout="constrained"), []
+        for year, axes in zip((2019, 2018), figure.subplots(2, 3), strict=True):
+            square = data / f"flanders-{year}"
+            output, summary = run(square, year, bands, months, kind)
+            pairs.append(show(axes, output, square / "fields.gpkg", summary["classes"]))
+        rule, validation = summary["parcels"]["rule"], summary["parcels"]["validation"]
+        pairs.insert(0, [summary["validation"]["overall"], validation[rule]])
+        cells = [" ".join(bands), str(months), kind, rule]
+        print(f"| {' | '.join(cells + [f'{a:.1%}, {b:.1%}' for a, b in pairs])} |", flush=True)
+        figure.savefig(
+            FOLDER / "flanders" / f"{kind}-{len(bands)}-bands-{months}-months.png", dpi=80
+        )
 
 
 if __name__ == "__main__":

@@ -28,7 +28,8 @@ from cubemap.segment.vote import count_votes, elect
 
 TREES = 200
 TRIAL_TREES = 40
-TRIAL_PIXELS = 10_000
+MOST_PIXELS = 10_000
+EXAMPLES = 400
 FEW_LABELS = 50
 
 
@@ -81,16 +82,11 @@ def choose_rule(validation: dict[str, Any] | None) -> tuple[str, str]:
     scores = (
         f"Of {labels:,} held-out labels, the vote got {vote:.1%} right and the forest {forest:.1%}."
     )
-    if labels >= FEW_LABELS:
-        return "forest" if forest >= vote else "vote", scores
-    # The vote stays close to the pixel map, and a forest of few examples need not.
-    if forest - vote > validation["standard_error"]:
-        return "forest", scores
-    return (
-        "vote",
-        scores
-        + " With so few labels, the forest must lead by more than chance would." * (forest >= vote),
-    )
+    if abs(forest - vote) > validation["standard_error"]:
+        return "forest" if forest > vote else "vote", scores
+    # Holding parcels out costs the forest more than the vote, but few labels can mislead it badly.
+    rule = "forest" if labels >= FEW_LABELS else "vote"
+    return rule, f"{scores} Within chance that is a tie, which this many labels give to the {rule}."
 
 
 @dataclass(frozen=True)
@@ -125,17 +121,20 @@ class Trial:
         return _scores((answers == samples.classes)[:, tested], samples.take(tested))
 
     def parcel_forest(self, train: NDArray[np.bool_], trees: int) -> ParcelForest:
-        """Each label teaches the mean of its parcel, or its own series if it lies in none."""
+        """Each label teaches the mean of its parcel, or its own series if it lies in none.
+
+        While that makes few examples, more labels teach their own series too.
+        """
         samples, parcel = self.samples.take(train), self.around.parcel[train]
-        alone = parcel < 0
-        pairs = parcel[~alone] * self.n_classes + samples.classes[~alone]
+        held = parcel >= 0
+        pairs = parcel[held] * self.n_classes + samples.classes[held]
         pairs, pair = np.unique(pairs, return_inverse=True)
         parcels, classes = np.divmod(pairs, self.n_classes)
-        means = np.concatenate([self.around.means[parcels], samples.values[alone]])
-        classes = np.concatenate([classes, samples.classes[alone]])
-        weights = np.concatenate(
-            [np.bincount(pair, samples.weights[~alone]), samples.weights[alone]]
-        )
+        alone, spare = (self._shuffled(which) for which in (~held, held))
+        own = samples.take(np.r_[alone[:MOST_PIXELS], spare[: max(EXAMPLES - len(pairs), 0)]])
+        means = np.concatenate([self.around.means[parcels], own.values])
+        classes = np.concatenate([classes, own.classes])
+        weights = np.concatenate([np.bincount(pair, samples.weights[held]), own.weights])
         along = fit_discriminants(means, classes, self.follows)
         values = with_discriminants(means.T, along).T
         forest = fit_forest(
@@ -143,10 +142,12 @@ class Trial:
         )
         return ParcelForest(forest, along, self.steps)
 
+    def _shuffled(self, which: NDArray[np.bool_]) -> NDArray[np.int64]:
+        return np.random.default_rng(self.seed).permutation(np.flatnonzero(which))
+
     def _vote(self, train: NDArray[np.bool_], parcels: NDArray[np.int64]) -> NDArray[np.uint8]:
         """The class that each parcel's voters elect, each classified by a forest on `train`."""
-        drawn = np.random.default_rng(self.seed).permutation(np.flatnonzero(train))[:TRIAL_PIXELS]
-        samples = self.samples.take(drawn)
+        samples = self.samples.take(self._shuffled(train)[:MOST_PIXELS])
         forest = fit_forest(
             samples.values,
             samples.classes,
