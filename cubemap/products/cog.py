@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +12,16 @@ from typing import Any
 import rasterio
 import rasterio.shutil
 from odc.geo.geobox import GeoBox
+from rasterio._err import CPLE_BaseError
+from rasterio.errors import RasterioError
 from rasterio.io import DatasetWriter
 
+from cubemap.errors import CubemapError
 from cubemap.window import Window
 
 BLOCK = 512
 CACHE_BYTES = 32 * 2**20
+LEAST_ROOM = 2**16
 
 
 @contextmanager
@@ -31,10 +36,12 @@ def writing_cog(
     with (
         TemporaryDirectory(dir=path.parent, prefix=".cog-") as scratch,
         rasterio.Env(GDAL_CACHEMAX=CACHE_BYTES),
+        _writing(path),
     ):
         draft, finished = Path(scratch, "draft.tif"), Path(scratch, "finished.tif")
         with rasterio.open(draft, "w", **_draft_profile(geobox, dtype, nodata)) as raster:
             yield raster
+        _require_room(path)
         defaults = {"compress": "deflate", "num_threads": "all_cpus", "bigtiff": "if_safer"}
         rasterio.shutil.copy(
             draft,
@@ -44,7 +51,33 @@ def writing_cog(
             overview_resampling=overviews,
             **defaults | options,
         )
+        _require_same(draft, finished)
         finished.replace(path)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (RasterioError, CPLE_BaseError) as error:
+        raise CubemapError(
+            f"{path} could not be written ({error.__cause__ or error}), most likely because the "
+            "disk is full. Free some space, or move the output."
+        ) from None
+
+
+def _require_room(path: Path) -> None:
+    """No error is raised for the blocks that fail as a file is closed. They read as nodata."""
+    if shutil.disk_usage(path.parent).free < LEAST_ROOM:
+        raise RasterioError("no space is left")
+
+
+def _require_same(draft: Path, finished: Path) -> None:
+    """On a disk that fills up, GDAL's COG driver leaves blocks out and reports success."""
+    with rasterio.open(draft) as wanted, rasterio.open(finished) as stored:
+        for _, block in wanted.block_windows(1):
+            if wanted.read(1, window=block).tobytes() != stored.read(1, window=block).tobytes():
+                raise RasterioError("it does not read back as it was written")
 
 
 def as_ranges(window: Window) -> tuple[tuple[int, int], tuple[int, int]]:

@@ -23,7 +23,7 @@ from cubemap.urls import scrubbed
 
 STORAGE_ERRORS = (OSError, BaseError)
 PIECE_BYTES = 8 << 20
-_FULL = re.compile(r"no space left|quota exceeded", re.IGNORECASE)
+_FULL = re.compile(r"no space left|quota exceeded|disk is full", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,6 +162,10 @@ def storage_faults() -> Iterator[None]:
         yield
     except STORAGE_ERRORS as error:
         raise CubemapError(storage_fault(error)) from None
+    except RuntimeError as error:  # As GDAL's vector drivers report it.
+        if _FULL.search(str(error)):
+            raise CubemapError(storage_fault(error)) from None
+        raise
 
 
 def check_format(what: str, stored: int, known: int) -> None:

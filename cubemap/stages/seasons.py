@@ -1,5 +1,7 @@
 """Keep one year's output apart from another's, and find the earlier map to compare with."""
 
+from pathlib import Path
+
 from cubemap.assessment.checks import Checks
 from cubemap.errors import CubemapError
 from cubemap.inputs.classes import match_classes
@@ -45,7 +47,7 @@ def read_previous(job: Job, checks: Checks) -> Previous | None:
             f"previous is {folder}, this job's own output. Give an earlier job's, as in "
             'previous: "out/{year-1}".'
         )
-    summary = read_summary(folder) or {}
+    summary = {} if Path(str(folder)).is_file() else read_summary(folder) or {}
     if "map.tif" not in summary.get("products", ()) or folder.version("map.tif") is None:
         raise CubemapError(
             f"previous is {folder}, which holds no finished map. Give the output folder of a job "
