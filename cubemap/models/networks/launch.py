@@ -11,10 +11,11 @@ from typing import Any
 import ray
 import ray.train
 import torch
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchTrainer
 
 from cubemap.errors import CubemapError
 from cubemap.models.networks import peers
+from cubemap.models.networks.group import OwnGroup, join_group
 from cubemap.models.networks.predictor import own_device
 from cubemap.models.networks.trainer import PROGRESS, Assignment, train
 from cubemap.runtime.cluster import Cluster
@@ -59,8 +60,7 @@ def run_trainers(task: Assignment, cluster: Cluster, gpus: int | None, name: str
     with tempfile.TemporaryDirectory() as scratch, _showing_progress(task.folder):
         trainer = TorchTrainer(
             partial(_work, task, team.cpus_each),
-            # Gloo carries the scores. Trainers on GPUs add a group of NCCL for their gradients.
-            torch_config=TorchConfig(backend="gloo"),
+            torch_config=OwnGroup(),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=team.trainers,
                 use_gpu=team.has_gpus,
@@ -97,8 +97,8 @@ def _work(task: Assignment, threads: int) -> None:
     device = own_device()
     if device.type == "cuda":
         device = ray.train.torch.get_device()
-        torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
+    join_group()
     try:
         result = train(task, device)
     except CubemapError as fault:  # A restart would only meet it again.

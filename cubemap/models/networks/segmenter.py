@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Self
 
 import numpy as np
 import safetensors.torch
@@ -92,13 +91,6 @@ class Segmenter(nn.Module):
         """MCANet's image of one date, in [0, 1]."""
         assert self.fusion is not None
         return self.fusion(*(_suited_to(self.fusion, scaled[:, each]) for each in (optical, radar)))
-
-    def train(self, mode: bool = True) -> Self:
-        """MCANet is fitted beforehand, and its statistics stay as they are."""
-        super().train(mode)
-        if self.fusion:
-            self.fusion.eval()
-        return self
 
     def to_files(self) -> dict[str, bytes]:
         state = {name: each.cpu().contiguous() for name, each in self.state_dict().items()}

@@ -78,7 +78,7 @@ class Stepper:
         # On a CPU, channels last doubles the cost of a large convolution's gradient.
         layout = torch.channels_last if device.type == "cuda" else torch.contiguous_format
         objective.to(device, memory_format=layout)  # type: ignore[call-overload]
-        objective.requires_grad_(False)
+        objective.eval().requires_grad_(False)
         objective.learner.requires_grad_(True)
         self.parallel = _parallel(objective, device)
         self.optimiser = _optimiser(objective.learner, recipe)

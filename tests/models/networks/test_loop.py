@@ -1,8 +1,11 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
 
 from cubemap.errors import CubemapError
+from cubemap.models.networks.architecture import Pairing
 from cubemap.models.networks.batches import Augmentation, Batches
 from cubemap.models.networks.launch import Team, choose_team
 from cubemap.models.networks.loop import fit
@@ -47,6 +50,14 @@ def test_training_stops_early_and_keeps_the_best_epoch(tmp_path):
     history = fit(stepper, recipe, lambda n: [batch(n)], validate, Folder.at(tmp_path), print)
     assert (history.epochs, history.best_epoch) == (4, 2)
     assert [torch.equal(head.weight, each) for each in seen] == [False, True, False, False]
+
+
+def test_mcanet_stays_as_it_is_while_the_network_learns():
+    stepper = small_stepper(small_plan(pairing=Pairing(optical=[[0, 1]], radar=[[2]])), 1)
+    fusion = stepper.objective.segmenter.fusion
+    before = copy.deepcopy(fusion.state_dict())
+    stepper(*batch(0))
+    torch.testing.assert_close(fusion.state_dict(), before, rtol=0, atol=0)
 
 
 def test_divergence_is_an_error(tmp_path):

@@ -1,5 +1,6 @@
 """Ray Train and Ray Data. Each test has a Ray of its own, in a process of its own."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -20,7 +21,7 @@ def written(job, folder):
 
 
 def test_two_workers_train_and_a_rerun_resumes(tmp_path):
-    job, home = stripes_job(tmp_path, epochs=12), tmp_path / "home"
+    job, home = stripes_job(tmp_path, epochs=6), tmp_path / "home"
     values, classes = stripes(128)
     alpha = np.full((1, 128, 128), 255)
     alpha[0, 50:70, 30:60] = alpha[0, 100, 100] = 0
@@ -34,8 +35,11 @@ def test_two_workers_train_and_a_rerun_resumes(tmp_path):
     while not any(tmp_path.glob("out/.cubemap/network/*/unet/checkpoint.pt")):
         assert first.poll() is None
         time.sleep(0.05)
-    for process in [*first.children(recursive=True), first]:
-        process.kill()
+    family = [first, *first.children(recursive=True)]
+    sockets = [each for process in family for each in process.net_connections()]
+    for process in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
     first.wait()
     subprocess.run(command, env=environment, check=True)
 
@@ -46,6 +50,8 @@ def test_two_workers_train_and_a_rerun_resumes(tmp_path):
     np.testing.assert_array_equal(mapped != 255, seen)
     assert np.mean((mapped == classes)[seen]) > 0.95
     assert not any(tmp_path.glob("out/.cubemap/network/**/checkpoint.pt"))
+    listening = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
     assert not any(home.iterdir())
 
 
