@@ -57,6 +57,15 @@ def test_a_season_whose_scenes_stop_early_is_refused(model, tmp_path):
         cubemap.run(applying(model, tmp_path, days=140))
 
 
+def test_a_long_gap_among_the_scenes_does_not_excuse_an_unfinished_season(model, tmp_path):
+    job, listing = applying(model, tmp_path, days=110), tmp_path / "items.json"
+    catalog = json.loads(listing.read_text())
+    del catalog["features"][1:8]
+    listing.write_text(json.dumps(catalog))
+    with pytest.raises(CubemapError, match="unfinished: the last scene of 's1' is of 2021-04-19"):
+        cubemap.run(job)
+
+
 def test_the_model_is_fitted_on_all_labels_and_validated_on_blocks(model):
     card = cubemap.load_model(model).card
     assert sum(card.training["labels"].values()) == 120

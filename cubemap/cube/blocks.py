@@ -15,7 +15,7 @@ from rasterio.io import DatasetReader
 from cubemap.catalog.access import Access
 from cubemap.catalog.scenes import Asset, Scene
 from cubemap.cube import radiometry
-from cubemap.cube.encoding import decode, encode
+from cubemap.cube.encoding import decode, encode, is_missing
 from cubemap.cube.indices import compute_index
 from cubemap.cube.masks import unusable_optical
 from cubemap.cube.mosaic import Mosaic, SceneError
@@ -48,7 +48,7 @@ class BlockWriter:
     threads: int
 
     def __call__(self, task: BlockTask) -> dict[str, Any]:
-        """Store the block. Return each slot's fingerprint, and why scenes were skipped."""
+        """Store the block. Return the slots' fingerprints, skipped scenes and empty bands."""
         slots = slice(task.first_slot, task.first_slot + len(task.scenes))
         skipped: dict[str, str] = {}
         while True:
@@ -63,7 +63,8 @@ class BlockWriter:
             self.series.write(name, task.window, values, slots)
         whole = [not any(scene.id in skipped for scene in each or ()) for each in task.scenes]
         marks = [mark if ok else None for mark, ok in zip(task.fingerprints, whole, strict=True)]
-        return {"slots": marks, "skipped": skipped}
+        empty = [name for name, steps in block.items() if all(is_missing(s).all() for s in steps)]
+        return {"slots": marks, "skipped": skipped, "empty": empty}
 
     @property
     def _measured(self) -> tuple[str, ...]:

@@ -38,7 +38,15 @@ def build_observed(runner: Runner, plan: SourcePlan) -> tuple[Stored, list[dict[
         units = [_keeping_stored_slots(unit, ledger, done.get(unit.name)) for unit in units]
         engine = partial(on_dask, at_most=tasks, memory=_memory(plan, threads))
         results = runner.map(step, writer, units, engine)
-    skips = {name: result["skipped"] for name, result in results.items() if result["skipped"]}
+    skips, empty = {}, {band.name for band in series.bands}
+    for name, result in results.items():
+        skips |= {name: result["skipped"]} if result["skipped"] else {}
+        empty.intersection_update(result.get("empty", ()))
+    if empty:
+        runner.warn(
+            f"No pass of '{series.source}' has a value of {', '.join(sorted(empty))} in the "
+            "region: every pixel is cloud, masked or nodata. Check the files and the period."
+        )
     reasons = {scene: reason for each in skips.values() for scene, reason in each.items()}
     skipped = [
         {"source": series.source, "scene": scene, "reason": reason}

@@ -16,10 +16,12 @@ Values = NDArray[np.float32]
 Measure = Callable[[DatasetReader, Sequence[Asset], Window], Values]
 """Reads bands of one file as (band, y, x)."""
 
-LOWEST_DECIBELS = -100
-"""Below this, a radar number is a fill value that the file does not declare."""
+LOWEST_DECIBELS = -90
+"""Below this, a radar number is a fill value that the file does not declare, such as -99."""
 HIGHEST_MEDIAN_POWER = 10
 ENOUGH_PIXELS = 100
+SATURATED = 65535
+"""Sentinel-2's mark, which is no reflectance and must enter no average."""
 
 
 def numbers(dataset: DatasetReader, assets: Sequence[Asset], window: Window) -> Values:
@@ -44,7 +46,7 @@ def numbers(dataset: DatasetReader, assets: Sequence[Asset], window: Window) -> 
 
 def reflectance(dataset: DatasetReader, assets: Sequence[Asset], window: Window) -> Values:
     values = numbers(dataset, assets, window)
-    values[values == 0] = np.nan
+    values[(values == 0) | (values == SATURATED)] = np.nan
     if np.dtype(dataset.dtypes[0]).kind == "f" and not (values > 10).any():
         return values  # Already reflectance: the numbers of L2A run to thousands.
     values += np.float32([[[asset.dn_offset]] for asset in assets])

@@ -15,6 +15,8 @@ from cubemap.prepare.timeline import steps_of
 
 SEASON_SLACK_DAYS = 24
 """Imagery may end this much earlier in the season than the model's did: two radar revisits."""
+MOST_SLACK_DAYS = 45
+"""Or by as much as a gap between the scenes, up to this. Later steps would have no value."""
 
 
 def period_for_model(card: Card, period: Period | None) -> Period | None:
@@ -107,9 +109,8 @@ def _check_season(card: Card, name: str, plan: SourcePlan, period: Period) -> No
             f"{trained.end:%d %B}. End the period on that day, {fix}."
         )
     dates = sorted(time.date() for time in plan.series.times)
-    slack = max(
-        [SEASON_SLACK_DAYS, *((later - earlier).days for earlier, later in pairwise(dates))]
-    )
+    gaps = [(later - earlier).days for earlier, later in pairwise(dates)]
+    slack = min(max([SEASON_SLACK_DAYS, *gaps]), MOST_SLACK_DAYS)
     first, last = (day + (period.start - trained.start) for day in source.seen)
     if (last - dates[-1]).days > slack:
         raise CubemapError(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from cubemap.metrics.confusion import accuracies, confusion_matrix
 from cubemap.models.forest.fit import fit_forest
 from cubemap.samples.labels import LabelPixels
-from cubemap.samples.splits import splits
+from cubemap.samples.splits import clear_of_fields, splits
 
 MOST_TREES = 60
 """In each fold's forest. More would move the scores far less than the choice of folds does."""
@@ -30,7 +30,8 @@ def cross_validate(
     `values` is (sample, feature).
     """
     held_out = np.full((n_classes, len(samples)), np.nan, np.float32)
-    for train, test in splits(samples, folds):
+    for others, test in splits(samples, folds):
+        train = clear_of_fields(samples, others, test)
         forest = fit_forest(
             values[train],
             samples.classes[train],

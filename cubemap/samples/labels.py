@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 
 PIXEL_BUDGET = 50_000
 """About how many pixels a forest draws from polygons or rasters."""
+_VECTOR_ENDINGS = (
+    *(".gpkg", ".shp", ".zip", "json", ".fgb", "parquet", ".gdb", ".kml", ".kmz", ".gml"),
+    *(".csv", ".tsv", ".xlsx", ".xls", ".ods"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +79,11 @@ class LabelSource(Protocol):
 
 
 def read_labels(file: LabelFile) -> LabelSource:
+    if file.column is None and file.path.casefold().endswith(_VECTOR_ENDINGS):
+        raise CubemapError(
+            f"{file.path} holds points or polygons, and labels has no column. "
+            "Name the one that holds the class, as in labels: {path: ..., column: crop}."
+        )
     if file.column is None:
         from cubemap.samples.raster_labels import read_label_rasters
 

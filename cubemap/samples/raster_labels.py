@@ -56,7 +56,14 @@ class LabelRasters:
             )
         check_classes(classes, f"Inside the region, the labels of {self.file.path}")
         indices = {number: classes.index(name) for number, name in names.items()}
-        return RasterLabels(reader, classes, indices, sum(counts[number] for number in names))
+        warnings = tuple(
+            f"labels.classes calls {number} '{name}', but no label in the region has that number, "
+            f"so it is never mapped. If the files declare {number} as nodata, unset that."
+            for number, name in self.file.classes.items()
+            if name not in classes
+        )
+        count = sum(counts[number] for number in names)
+        return RasterLabels(reader, classes, indices, count, warnings)
 
     def _names(self, numbers: list[float]) -> dict[int, str]:
         """255 marks no label, unless it is given a name or the only other number is 0."""
@@ -119,7 +126,7 @@ class RasterLabels:
     classes: tuple[str, ...]
     indices: dict[int, int]
     pixel_count: int
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[str, ...]
 
     @cached_property
     def version(self) -> str:

@@ -250,3 +250,31 @@ def test_alpha_hides_pixels_and_a_fourth_band_of_data_is_kept(tmp_path):
     np.testing.assert_array_equal(
         sorted(int(band.sum()) for band in cube.values()), [4e6, 4e6, 4e6, 4.08e6]
     )
+
+
+def test_an_undeclared_fill_of_minus_99_does_not_turn_power_into_decibels(tmp_path):
+    catalog, values = Catalog(tmp_path), np.full((20, 20), 0.1, np.float32)
+    values[:, :12] = -99
+    catalog.add(RADAR, MAY, {"vv": values})
+    cube = observe(tmp_path, catalog.source(RADAR, ["vv"]))
+    np.testing.assert_allclose(cube.vv[0], np.where(values > 0, -10, np.nan))
+
+
+def test_a_saturated_pixel_enters_no_average(tmp_path):
+    catalog, red = Catalog(tmp_path), np.full((10, 10), 500, np.uint16)
+    red[0, 0] = 65535
+    catalog.add(OPTICAL, MAY, {"B04": red, "SCL": np.full((10, 10), 4, np.uint8)}, **BEFORE_OFFSET)
+    cube = observe(tmp_path, catalog.source(OPTICAL, ["B04"]), grid={"resolution": 50})
+    np.testing.assert_allclose(cube.B04, 0.05)
+
+
+def test_a_band_without_any_value_is_reported_until_it_has_one(tmp_path):
+    catalog, lit = Catalog(tmp_path), np.full((4, 4), 0.1, np.float32)
+    for number in range(1, 6):
+        catalog.add(RADAR, day(number), {"vv": lit, "vh": 0 * lit})
+    job = {"sources": {"s": catalog.source(RADAR, ["vv", "vh"])}, "output": str(tmp_path / "out")}
+    for _ in range(2):
+        [warning] = cubemap.run(job, until="cube")["warnings"]
+        assert "No pass of 's' has a value of vh in" in warning
+    catalog.add(RADAR, day(6), {"vv": lit, "vh": lit})
+    assert cubemap.run(job, until="cube")["warnings"] == []

@@ -10,9 +10,10 @@ from scipy.spatial.distance import cdist
 from cubemap import CubemapError
 from cubemap.grid import NO_CLASS, Grid
 from cubemap.job.labels import LabelFile
+from cubemap.models.validation import cross_validate, scores
 from cubemap.samples.labels import read_labels
 from cubemap.samples.splits import spatial_folds, splits
-from tests.scenes import CRS, north_up, write_raster
+from tests.scenes import CRS, north_up, write_labels, write_raster
 
 
 def grid_of(size):
@@ -110,3 +111,29 @@ def test_folds_hold_out_whole_fields_and_no_neighbours(labels_of, as_points):
         assert train.mean() > 0.6
         assert not set(field[train]) & set(field[test])
         assert cdist(places[train], places[test], "chebyshev").min() > 2
+
+
+def test_many_points_a_field_do_not_flatter_the_validation(labels_of):
+    """Each field has its own series and a random class, so only a leak can beat chance."""
+    random, count, side = np.random.default_rng(0), 16, 16
+    field = np.arange(count**2).repeat(10)
+    spots = side * (np.c_[field % count, field // count] + random.random((len(field), 2)))
+    names = random.choice(["a", "b"], count**2)[field]
+    pixels = labels_of(shapely.points(spots), names, size=count * side).draw(0).pixels
+    values = random.normal(size=(count**2, 8)).astype(np.float32)[field[pixels.groups]]
+    held_out = cross_validate(values, pixels, spatial_folds(pixels), n_classes=2, trees=15, seed=0)
+    assert not np.isnan(held_out).any()
+    assert scores(held_out, pixels, "ab")["overall"] == pytest.approx(0.5, abs=0.08)
+
+
+def test_a_named_class_that_the_raster_calls_nodata_is_reported(tmp_path):
+    mask = write_raster(tmp_path / "mask.tif", np.uint8([[0, 1, 2]] * 3), nodata=0)
+    file = LabelFile(path=str(mask), classes={0: "forest", 1: "gap", 2: "road"})
+    [warning] = read_labels(file).on(grid_of(3)).warnings
+    assert "calls 0 'forest'" in warning and "nodata" in warning
+
+
+def test_vector_labels_without_a_column_are_not_taken_for_a_broken_raster(tmp_path):
+    path = write_labels(tmp_path / "labels.gpkg", [0, 1], [0, 1], ["a", "b"])
+    with pytest.raises(CubemapError, match="labels has no column"):
+        read_labels(LabelFile(path=str(path)))
