@@ -31,8 +31,6 @@ def main(nodes: int, cpus: int, gpus: int, port: int) -> None:
     os.environ.update(PRIVATE | SILENT)  # Ray reads these when it is imported.
     from ray.cluster_utils import Cluster
 
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, lambda *_: sys.exit())
     cluster, memory = Cluster(), psutil.virtual_memory().available // nodes
     with tempfile.TemporaryDirectory() as home, _knowing_its_provider(home):
         try:
@@ -40,6 +38,8 @@ def main(nodes: int, cpus: int, gpus: int, port: int) -> None:
             for node in range(nodes):
                 own = {"num_cpus": max(cpus // nodes, 1), "num_gpus": 0 if node else gpus}
                 cluster.add_node(memory=memory, **own, **ANY_PORT)
+            for stop in (signal.SIGINT, signal.SIGTERM):  # Each node has set its own handler.
+                signal.signal(stop, lambda *_: sys.exit())
             addresses = {
                 "RAY_ADDRESS": cluster.address,
                 "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{port}",

@@ -1,0 +1,118 @@
+"""The cluster of cluster/one_machine.py, and the processes that tests start on it and kill."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from tests.runtime.test_private_ray import GUARD
+
+ROOT = Path(__file__).parents[2]
+PROGRAMS = Path(sys.executable).parent
+_OWN_MOUNTS = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+
+
+def with_tmpfs(folder, size="1m"):
+    """The start of a command that sees an empty disk of `size` in the place of `folder`."""
+    script = f'mount -t tmpfs -o size={size} tmpfs "$0" && exec "$@"'
+    return [*_OWN_MOUNTS, "sh", "-c", script, str(folder)]
+
+
+@cache
+def can_mount():
+    with contextlib.suppress(FileNotFoundError):
+        return subprocess.run([*with_tmpfs("/mnt"), "true"], capture_output=True).returncode == 0
+    return False
+
+
+def wait_for(condition, unless=lambda: None):
+    """The first true value of `condition()`. `unless()` returns why to wait no longer."""
+    while not (value := condition()):
+        assert not (reason := unless()), reason
+        time.sleep(0.1)
+    return value
+
+
+def family(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(process.pid)
+        return [parent, *parent.children(recursive=True)]
+    return []
+
+
+def kill(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def connections(processes):
+    """Each process with each of its sockets."""
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            yield from ((process, each) for each in process.net_connections())
+
+
+def sender(requests, among):
+    """A process below `among` that still waits for its answer to one of `requests`."""
+    ports = {request["port"] for request in requests}
+    return next((p for p, each in connections(family(among)) if each.laddr.port in ports), None)
+
+
+class Machines:
+    """A head without CPUs and a worker node with one. Where it can be, `private` is hidden."""
+
+    def __init__(self, scratch):
+        self.private, self.contacts = scratch / "private", scratch / "contacts"
+        for name in ("private", "home"):
+            (scratch / name).mkdir()
+        (scratch / "sitecustomize.py").write_text(GUARD)
+        own = {
+            "HOME": scratch / "home",
+            "RAY_TMPDIR": scratch,
+            "PATH": f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": scratch,
+            "CONTACTS": self.contacts,
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        kept = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "AWS_"))}
+        self.variables = kept | {key: str(value) for key, value in own.items()}
+        self._blind = with_tmpfs(self.private) if can_mount() else []
+        self._scratch, self._started = scratch, []
+
+    def __enter__(self):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        script = [ROOT / "cluster" / "one_machine.py", "--nodes=1", "--cpus=1", f"--port={port}"]
+        self.script = self._start([*self._blind, sys.executable, *script], stdout=subprocess.PIPE)
+        export, *settings = self.script.stdout.readline().split()
+        assert export == "export"
+        self.variables |= dict(setting.split("=") for setting in settings)
+        return self
+
+    def __exit__(self, *_):
+        kill([process for each in self._started for process in family(each)])
+
+    def add_node(self):
+        command = [*self._blind, sys.executable, "-m", "tests.cluster.node"]
+        return self._start(command, stdin=subprocess.PIPE)
+
+    def start(self, *command, variables=None):
+        """A command in the submitter's shell. `.text()` is what it has printed."""
+        log = self._scratch / f"{len(self._started)}.log"
+        with log.open("w") as file:
+            process = self._start(command, variables, stdout=file, stderr=file)
+        process.text = log.read_text
+        return process
+
+    def _start(self, command, variables=None, **streams):
+        environment = self.variables | (variables or {})
+        process = subprocess.Popen(command, env=environment, cwd=ROOT, text=True, **streams)
+        self._started.append(process)
+        return process
