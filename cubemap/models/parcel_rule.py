@@ -31,6 +31,7 @@ TRIAL_TREES = 40
 MOST_PIXELS = 10_000
 EXAMPLES = 400
 FEW_LABELS = 50
+ASKED = "The job that trained the model asked for it."
 
 
 def learn_parcel_rule(
@@ -53,7 +54,7 @@ def learn_parcel_rule(
         learnt["segmentation"] = segmentation.describe()
         files = segmentation.to_files()
     if settings.rule == "vote":
-        return learnt | {"rule": "vote", "reason": "The job asks for it."}, files
+        return learnt | {"rule": "vote", "reason": ASKED}, files
     if settings.rule == "auto" and held_out is None:
         return learnt | {"rule": "vote", "reason": "The parcels of a network are voted on."}, files
 
@@ -68,7 +69,7 @@ def learn_parcel_rule(
     validation = None if held_out is None else trial.validate(folds)
     rule, reason = choose_rule(validation)
     if settings.rule == "forest":
-        rule, reason = "forest", "The job asks for it."
+        rule, reason = "forest", ASKED
     say(f"train: the rule for parcels is the {rule}. {reason}")
     files |= trial.parcel_forest(np.ones(len(samples), bool), TREES).to_files()
     return learnt | {"rule": rule, "reason": reason, "validation": validation}, files
@@ -134,7 +135,7 @@ class Trial:
         own = samples.take(np.r_[alone[:MOST_PIXELS], spare[: max(EXAMPLES - len(pairs), 0)]])
         means = np.concatenate([self.around.means[parcels], own.values])
         classes = np.concatenate([classes, own.classes])
-        weights = np.concatenate([np.bincount(pair, samples.weights[held]), own.weights])
+        weights = np.r_[np.bincount(pair, samples.weights[held]), own.weights]
         along = fit_discriminants(means, classes, self.follows)
         values = with_discriminants(means.T, along).T
         forest = fit_forest(

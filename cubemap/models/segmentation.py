@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 from cubemap.cube.layers import Versions
 from cubemap.cube.stack import Feature, Stack
 from cubemap.errors import CubemapError
-from cubemap.ground import M2_PER_HA
+from cubemap.grid import Grid
+from cubemap.ground import M2_PER_HA, pixel_areas
 from cubemap.job.parcels import SegmentSettings
 from cubemap.models.bundle import Card, Model
 from cubemap.runtime.runner import Runner
@@ -38,6 +40,8 @@ FILE = "segmentation.json"
 WINDOW_PX = 256
 WINDOWS = 6
 DATES = 3
+EXTENT_PER_UNIT = 3
+"""Segments need this many times the width of the minimum mapping unit to merge freely."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +58,7 @@ class Segmentation:
         return _segmenter(self.settings)
 
     def segment(self, runner: Runner, stack: Stack, versions: Versions, card: Card) -> Outlines:
-        smallest = self.settings.min_area_ha * M2_PER_HA / stack.grid.resolution_m**2
-        segmenter = replace(self.segmenter, min_size=round(smallest, 6))
+        segmenter = replace(self.segmenter, min_size=_fewest_pixels(self.settings, stack.grid))
         mappable = _Mappable.of(card)
         return segment_region(runner, stack, versions, self.projection, mappable, segmenter)
 
@@ -121,6 +124,22 @@ def important_dates(card: Card) -> dict[int, str]:
         if len(chosen) < DATES and not chosen.keys() & {step - 1, step + 1}:
             chosen[step] = dates[step]
     return chosen
+
+
+def _fewest_pixels(settings: SegmentSettings, grid: Grid) -> int:
+    """The minimum mapping unit, in the grid's smallest pixels on the ground."""
+    rows, cols = ((0, side // 2, side - 1) for side in grid.window.shape)
+    m2 = min(
+        pixel_areas(grid.geobox, Window(row, col, 1, 1)).item() for row in rows for col in cols
+    )
+    pixels = math.ceil(round(settings.min_area_ha * M2_PER_HA / m2, 6))
+    if (extent := math.ceil(EXTENT_PER_UNIT * math.sqrt(pixels))) > settings.max_extent_px:
+        raise CubemapError(
+            f"parcels.min_area_ha is {settings.min_area_ha:g}, or {pixels:,} pixels, which "
+            f"segments of at most {settings.max_extent_px} pixels across cannot all reach. "
+            f"Lower it, or raise parcels.max_extent_px to {extent}."
+        )
+    return pixels
 
 
 def _segmenter(settings: SegmentSettings) -> Segmenter:

@@ -98,7 +98,8 @@ def make_parcels(
         decider = replace(decider, sums=sums, forest=forest)
     decided = _decide(runner, decider, found.outlines, versions, pixels)
 
-    summary = {"kind": settings.kind, "rule": rule, "reason": reason} | found.summary
+    summary: dict[str, Any] = {"kind": settings.kind, "rule": rule, "reason": reason}
+    summary |= found.summary
     if (model.card.parcels or {}).get("kind") == settings.kind:
         summary["validation"] = (model.card.parcels or {}).get("validation")
     counts = np.sum([(0, 0), *decided.values()], axis=0).tolist()

@@ -88,8 +88,9 @@ def _take_turns(runner: Runner, work: _BlockSegmenter, layers: Versions) -> list
                 units.append(
                     Unit(block.name, mark, (block, window, grid.tiles_in(window), earlier))
                 )
-        results = runner.map("segments", work, units) if units else {}
-        kept |= {name: Group.from_json(group) for name, group in results.items() if group}
+        if units:
+            results = runner.map("segments", work, units)
+            kept |= {name: Group.from_json(group) for name, group in results.items() if group}
     return [kept[block.name] for block in blocks if block.name in kept]
 
 

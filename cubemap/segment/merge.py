@@ -49,7 +49,7 @@ def merge_regions(
     first pixels, with -1 for a pixel of none; so does the result. No merger makes a region more
     than `max_extent` pixels high or wide. Then regions under `min_size` pixels merge at any cost.
     """
-    weights = tuple(np.float32([1 - shape, shape * compactness, shape * (1 - compactness)]))
+    weights = tuple(map(np.float32, (1 - shape, shape * compactness, shape * (1 - compactness))))
     regions, edges = describe(layers, labels), _borders(labels)
     n, spare = len(regions), np.empty_like(edges)
     _weigh(regions, weights)
@@ -173,13 +173,13 @@ def _pair_up(regions: Records, edges: Records, limit: float, small: float) -> In
     partner = np.full(len(regions), _ALONE)
     for r in range(len(regions)):
         if cheapest[r] != _NONE:
-            e = _edge_of(cheapest[r])
-            partner[r] = e if cheapest[edges[e].a] == cheapest[edges[e].b] else _ALONE
+            best = _edge_of(cheapest[r])
+            partner[r] = best if cheapest[edges[best].a] == cheapest[edges[best].b] else _ALONE
     return partner
 
 
 @njit(cache=True, nogil=True)
-def _rank(cost: np.float32, edge: int) -> int:
+def _rank(cost: np.float32, edge: int) -> np.int64:
     """An integer that sorts like `cost`. Equal costs fall in a scrambled order of their edges."""
     bits = np.int64(np.float32(cost).view(np.int32))
     return (bits ^ (bits >> 31 & 0x7FFFFFFF)) << 32 | edge * 0x9E3779B1 & 0xFFFFFFFF

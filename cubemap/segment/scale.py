@@ -29,7 +29,7 @@ def choose_scale(
     ladders = [list(_ladder(segmenter, *each)) for each in zip(windows, valid, strict=True)]
     counts, squares = np.sum(ladders, axis=0).T
     freedom = sum(map(np.count_nonzero, valid)) - counts
-    last = max(np.count_nonzero(squares <= MOST_VARIANCE * freedom) - 1, 1)
+    last = max(int(np.sum(squares <= MOST_VARIANCE * freedom)) - 1, 1)
     slopes = (-np.diff(np.log(counts)) / np.diff(np.log(SCALES)))[:last]
     level = (step + 1 for step in range(slopes.argmax(), last) if slopes[step] <= LEVEL)
     return float(SCALES[next(level, last)])

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import shapely
 from numpy.typing import NDArray
@@ -14,7 +13,7 @@ from cubemap.segment.outlines import read_piece
 BBOX = ("xmin", "ymin", "xmax", "ymax")
 
 
-def geometry_table(polygons: NDArray[Any], areas_m2: NDArray[np.float64]) -> pa.Table:
+def geometry_table(polygons: NDArray[Any], areas_m2: NDArray[Any]) -> pa.Table:
     """The columns `area_ha`, `bbox` and `geometry`. A polygon may be None."""
     missing = pa.array(shapely.is_missing(polygons))
     return pa.table(

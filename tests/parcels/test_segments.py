@@ -143,6 +143,8 @@ def test_the_minimum_mapping_unit_holds_across_blocks(land, tmp_path):
     _, table = scene.parcels(land[1], min_area_ha=0.3, **keys)
     assert table.area.min() >= 3000
     assert table["pixels"].sum() == (land[1] != 255).sum()
+    with pytest.raises(CubemapError, match="max_extent_px to 68"):
+        scene.parcels(land[1], min_area_ha=5, **keys)
 
 
 def test_the_papers_layers_are_three_important_dates_that_are_not_adjacent(land, tmp_path):
