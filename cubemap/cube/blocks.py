@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -100,7 +100,8 @@ class BlockWriter:
             for mask, (_, out) in zip(masks, passes, strict=True):
                 self._finish(out, outside | mask.result())
         finally:
-            wait([each for each in (*masks, *reads) if not each.cancel()])
+            submitted: list[Future[Any]] = [*masks, *reads]
+            wait([each for each in submitted if not each.cancel()])
         return block
 
     def _mosaic(self, measure: radiometry.Measure, *, average: bool = True) -> Mosaic:
@@ -109,12 +110,12 @@ class BlockWriter:
     def _fill(
         self, scenes: list[Scene], bands: Sequence[str], window: Window, out: dict[str, Stored]
     ) -> None:
-        measure = {
+        measures: dict[str, radiometry.Measure] = {
             RADAR: radiometry.power,
             OPTICAL: radiometry.reflectance,
             IMAGE: partial(_image_numbers, self.series.bands[0].dtype),
-        }[self.series.sensor]
-        mosaic = self._mosaic(measure).read(scenes, bands, window)
+        }
+        mosaic = self._mosaic(measures[self.series.sensor]).read(scenes, bands, window)
         for name, values in zip(bands, mosaic, strict=True):
             for row in range(0, window.height, 32):  # A few rows at a time stay in the CPU's cache.
                 rows = values[row : row + 32]

@@ -38,9 +38,11 @@ def build_observed(runner: Runner, plan: SourcePlan) -> tuple[Stored, list[dict[
         units = [_keeping_stored_slots(unit, ledger, done.get(unit.name)) for unit in units]
         engine = partial(on_dask, at_most=tasks, memory=_memory(plan, threads))
         results = runner.map(step, writer, units, engine)
-    skips, empty = {}, {band.name for band in series.bands}
+    skips: dict[str, dict[str, str]] = {}
+    empty = {band.name for band in series.bands}
     for name, result in results.items():
-        skips |= {name: result["skipped"]} if result["skipped"] else {}
+        if result["skipped"]:
+            skips[name] = result["skipped"]
         empty.intersection_update(result.get("empty", ()))
     if empty:
         runner.warn(

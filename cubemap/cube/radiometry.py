@@ -49,7 +49,7 @@ def reflectance(dataset: DatasetReader, assets: Sequence[Asset], window: Window)
     values[(values == 0) | (values == SATURATED)] = np.nan
     if np.dtype(dataset.dtypes[0]).kind == "f" and not (values > 10).any():
         return values  # Already reflectance: the numbers of L2A run to thousands.
-    values += np.float32([[[asset.dn_offset]] for asset in assets])
+    values += np.array([[[asset.dn_offset]] for asset in assets], np.float32)
     values *= np.float32(1e-4)
     return values
 

@@ -19,7 +19,7 @@ Day = str | date | None
 def sources_in(output: str | Path, level: Level) -> list[str]:
     if level not in get_args(Level):
         raise CubemapError(f"A cube has no level '{level}'. {suggestion(level, get_args(Level))}")
-    if sources := stored_sources(Folder.at(output), level):
+    if not Path(output).is_file() and (sources := stored_sources(Folder.at(output), level)):
         return sources
     raise CubemapError(
         f"{output} holds no {level} cube. Give the folder that the job calls output, "

@@ -58,6 +58,11 @@ def extract(
         position from 0; then come its own columns, and `source`, `band`, `time`, `units`,
         `value` and `pixels`. `value` is the mean of that many valid pixels, or NaN with none.
     """
+    if not isinstance(source, str | None):
+        raise CubemapError(
+            f"source is a {type(source).__name__}, not a source's name. "
+            "The places come first, as in extract(output, places, 's1')."
+        )
     known = sources_in(output, level)
     names = [source] if source else known
     series = [open_series(Folder.at(output), level, name) for name in names]

@@ -97,7 +97,7 @@ def _cut(grid: Grid, geometry: Any, crs: Any) -> tuple[Grid | None, Window]:
     is_area = shapely.area(shapes) > 0
     corners = np.floor(shapely.get_coordinates(shapes[~is_area])).T
     pixels = shapely.box(*corners, *(corners + 1))
-    outline = shapely.union_all([*shapely.make_valid(shapes[is_area]), *pixels])
+    outline = shapely.union_all([*shapes[is_area], *pixels])
     left, top, right, bottom = np.floor(np.add(outline.bounds, 0.5)).astype(int).tolist()
     window = Window(top, left, max(bottom - top, 1), max(right - left, 1)) & grid.window
     return replace(grid, region=grid.from_pixels(outline)), window

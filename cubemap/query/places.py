@@ -60,13 +60,15 @@ def _read_file(path: str, crs: Any, layer: str | None) -> GeoDataFrame:
 def _shapes(given: Any, crs: Any) -> Any:
     from geopandas import GeoSeries
 
+    if isinstance(given, dict) and given.keys() >= {"type", "coordinates"}:
+        return [shapely.geometry.shape(given)]
     items = list(given) if isinstance(given, list | tuple | np.ndarray) else [given]
     if all(isinstance(item, shapely.Geometry) for item in items):
         return items
     if len(items) != 4 or not all(isinstance(item, int | float | np.number) for item in items):
         raise CubemapError(
             f"A {type(given).__name__} such as {str(given)[:40]!r} is not a place. Give a vector "
-            "file, a GeoDataFrame, shapely geometries, or (west, south, east, north)."
+            "file, a GeoDataFrame, shapely or GeoJSON geometry, or (west, south, east, north)."
         )
     box = shapely.box(*items) if crs or np.abs(items).max() > 360 else box_in_lonlat(items)
     # A box's edges bend in another CRS.
@@ -84,6 +86,9 @@ def on_pixels(places: GeoDataFrame, grid: Grid) -> Shapes:
         )
     # A projection sends the far side of the Earth to infinity.
     shapes[~np.isfinite(shapely.bounds(shapes)).all(axis=1)] = None
+    # The halves of a polygon that crosses itself cancel in its area.
+    broken = ~shapely.is_valid(shapes)
+    shapes[broken] = shapely.make_valid(shapes[broken], method="structure")
     polygons = np.flatnonzero(shapely.get_dimensions(shapes) == 2)
     inner = shapely.point_on_surface(shapes[polygons])
     centres = np.floor(shapely.get_coordinates(inner)) + 0.5

@@ -35,7 +35,7 @@ def collect_samples(
             f"clear pixel ({', '.join(lacking) or 'none'}). Check the coverage with cubemap plan."
         )
     left = tuple(labels.classes[index] for index in np.unique(samples.classes))
-    check_classes(left, "The labels that have imagery")
+    check_classes(left, "The labels that have imagery and conflict with no other")
     warnings = [*labels.warnings, *draw.warnings]
     if lost := len(np.unique(pixels.groups)) - len(np.unique(samples.groups)):
         warnings.append(f"{lost:,} labels lie where a source has no clear pixel and are left out.")

@@ -207,3 +207,27 @@ def test_the_command_does_not_overwrite_its_input(cube, tmp_path):
 def test_a_line_is_refused(cube):
     with pytest.raises(cubemap.CubemapError, match="is a line"):
         cubemap.extract(cube, frame([shapely.LineString([at(1, 1), at(9, 9)])]))
+
+
+def test_a_polygon_that_crosses_itself_holds_the_pixels_of_both_halves(cube):
+    a, b, c, d, middle = at(40, 0), at(60, 15), at(60, 0), at(40, 15), at(50, 7.5)
+    halves = shapely.MultiPolygon(
+        [shapely.Polygon(half) for half in ([a, middle, d], [b, middle, c])]
+    )
+    crossed, whole = vv_of(cube, frame([shapely.Polygon([a, b, c, d]), halves]), "pixels")
+    assert whole.min() > 100
+    np.testing.assert_array_equal(crossed, whole)
+
+
+def test_a_geojson_geometry_is_a_place(cube):
+    [shape] = frame([at(50, 20).buffer(60)]).to_crs(4326).geometry
+    tables = (cubemap.extract(cube, each) for each in (shape.__geo_interface__, shape))
+    pd.testing.assert_frame_equal(*tables)
+
+
+def test_swapped_arguments_and_a_job_file_for_the_output_are_named(cube, tmp_path):
+    with pytest.raises(cubemap.CubemapError, match="The places come first"):
+        cubemap.extract(cube, "s1", frame([at(5, 5)]))
+    (tmp_path / "job.yaml").touch()
+    with pytest.raises(cubemap.CubemapError, match="Give the folder that the job calls output"):
+        cubemap.open_cube(tmp_path / "job.yaml")
