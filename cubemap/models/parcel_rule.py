@@ -31,6 +31,7 @@ TRIAL_TREES = 40
 MOST_PIXELS = 10_000
 EXAMPLES = 400
 FEW_LABELS = 50
+DIGITS = 4
 ASKED = "The job that trained the model asked for it."
 
 
@@ -83,7 +84,7 @@ def choose_rule(validation: dict[str, Any] | None) -> tuple[str, str]:
     scores = (
         f"Of {labels:,} held-out labels, the vote got {vote:.1%} right and the forest {forest:.1%}."
     )
-    if abs(forest - vote) > validation["standard_error"]:
+    if abs(forest - vote) > validation["standard_error"] + 2 * 10**-DIGITS:
         return "forest" if forest > vote else "vote", scores
     # Holding parcels out costs the forest more than the vote, but few labels can mislead it badly.
     rule = "forest" if labels >= FEW_LABELS else "vote"
@@ -119,7 +120,8 @@ class Trial:
         tested = answers[0] >= 0
         if not tested.any():
             return None
-        return _scores((answers == samples.classes)[:, tested], samples.take(tested))
+        right = (answers == samples.classes)[:, tested]
+        return score_rules(right, samples.take(tested), parcel[tested])
 
     def parcel_forest(self, train: NDArray[np.bool_], trees: int) -> ParcelForest:
         """Each label teaches the mean of its parcel, or its own series if it lies in none.
@@ -169,13 +171,18 @@ class Trial:
         return elect(tally, self.target)[parcels]
 
 
-def _scores(right: NDArray[np.bool_], samples: Samples) -> dict[str, Any]:
-    """`right` is (2, sample), for the vote and the forest. The error is their difference's."""
+def score_rules(
+    right: NDArray[np.bool_], samples: Samples, parcel: NDArray[np.int64]
+) -> dict[str, Any]:
+    """`right` is (2, sample), for the vote and the forest. The error is their difference's.
+
+    The pixels of one label, and the labels of one parcel, are right or wrong together.
+    """
     shares = samples.weights / samples.weights.sum()
     vote, forest = right @ shares
-    _, label = np.unique(samples.groups, return_inverse=True)
-    deviations = np.bincount(label, shares * (1.0 * right[1] - right[0] - (forest - vote)))
-    figures = {"vote": vote, "forest": forest, "standard_error": np.linalg.norm(deviations)}
-    return {key: round(float(each), 4) for key, each in figures.items()} | {
-        "labels": len(deviations)
-    }
+    leads = shares * (1.0 * right[1] - right[0])
+    units = (np.unique_inverse(each).inverse_indices for each in (samples.groups, parcel))
+    error = max(float(np.linalg.norm(np.bincount(unit, leads))) for unit in units)
+    figures = {"vote": vote, "forest": forest, "standard_error": error}
+    rounded = {key: round(float(each), DIGITS) for key, each in figures.items()}
+    return rounded | {"labels": len(np.unique(samples.groups))}

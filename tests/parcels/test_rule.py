@@ -8,7 +8,7 @@ from benchmarks import patchwork
 from cubemap.cube.encoding import as_float
 from cubemap.job.parcels import ParcelSettings
 from cubemap.models.bundle import Model
-from cubemap.models.parcel_rule import choose_rule, learn_parcel_rule
+from cubemap.models.parcel_rule import choose_rule, learn_parcel_rule, score_rules
 from cubemap.parcels.stage import read_parcels
 from cubemap.samples.pixels import Samples
 from cubemap.segment.labelled import read_surroundings
@@ -121,6 +121,15 @@ def test_a_lead_within_a_standard_error_is_a_tie_that_the_number_of_labels_settl
     forest, labels, rule
 ):
     validation = {"vote": 0.7, "forest": forest, "standard_error": 0.05, "labels": labels}
+    assert choose_rule(validation)[0] == rule
+
+
+@pytest.mark.parametrize(("parcels_lost", "rule"), [(1, "forest"), (7, "vote")])
+def test_labels_in_one_parcel_count_as_one_piece_of_evidence(parcels_lost, rule):
+    parcel, right = np.arange(800), np.ones((2, 800), bool)
+    parcel[:7], right[1, :7] = np.arange(7) % parcels_lost, False
+    fields = dict.fromkeys(("rows", "cols", "classes", "groups", "values"), np.arange(800))
+    validation = score_rules(right, Samples(weights=np.ones(800), **fields), parcel)
     assert choose_rule(validation)[0] == rule
 
 
