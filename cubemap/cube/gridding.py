@@ -55,6 +55,11 @@ def choose_grid(
     return Grid(geobox, settings.tile, outline)
 
 
+def rough_pixel_metres(inventory: Inventory) -> str:
+    """The finest pixel of a spread of files, to two figures."""
+    return f"{min(map(_pixel_metres, _headers(inventory, every=False))):.2g}"
+
+
 def distinct_scenes(inventory: Inventory) -> list[Scene]:
     """One scene for each footprint."""
     scenes = (scene for each in inventory.passes for scene in each.scenes)

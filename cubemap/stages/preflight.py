@@ -9,7 +9,7 @@ import shapely
 
 from cubemap.assessment.stage import Checks, read_checks
 from cubemap.catalog.find import Inventory, find_scenes
-from cubemap.cube.gridding import choose_grid, distinct_scenes
+from cubemap.cube.gridding import choose_grid, distinct_scenes, rough_pixel_metres
 from cubemap.cube.planning import SourcePlan, plan_source
 from cubemap.grid import Grid, pixel_box
 from cubemap.inputs.classes import sort_classes, unify_spellings
@@ -25,6 +25,7 @@ from cubemap.runtime.fingerprints import fingerprint
 from cubemap.runtime.runner import WORK_FOLDER
 from cubemap.runtime.storage import Folder
 from cubemap.samples.labels import Labels, LabelSource, read_labels
+from cubemap.sensors import IMAGE
 from cubemap.stages.seasons import (
     check_comparable,
     claim_season,
@@ -178,7 +179,12 @@ def _grid(
         for each in inventories.values()
     ]
     bands = {name: (each.sensor, sorted(each.bands)) for name, each in inventories.items()}
-    key = fingerprint(job.grid.crs, job.grid.resolution, extent, bands)
+    resolution = job.grid.resolution or {
+        name: rough_pixel_metres(each)
+        for name, each in inventories.items()
+        if job.sources[name].files or each.sensor == IMAGE  # A collection fixes its pixel size.
+    }
+    key = fingerprint(job.grid.crs, resolution, extent, bands)
     folders = [output, previous.output] if previous else [output]
     if isinstance(job.model, SavedModel):
         folders.append(Folder.at(job.model.path.rstrip("/").rpartition("/")[0]))

@@ -278,3 +278,10 @@ def test_a_band_without_any_value_is_reported_until_it_has_one(tmp_path):
         assert "No pass of 's' has a value of vh in" in warning
     catalog.add(RADAR, day(6), {"vv": lit, "vh": lit})
     assert cubemap.run(job, until="cube")["warnings"] == []
+
+
+def test_finer_files_over_the_same_ground_get_a_finer_grid(tmp_path):
+    for name, size in (("coarse", 10), ("fine", 20)):
+        values = np.ones((size, size), np.uint16)
+        path = write_raster(tmp_path / f"{name}.tif", values, north_up(200 // size))
+        assert observe(tmp_path, {"files": str(path)}).sizes["x"] == size
