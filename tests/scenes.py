@@ -1,6 +1,7 @@
 """Small real rasters and catalogs for tests."""
 
 import json
+import warnings
 from datetime import datetime, timedelta
 
 import geopandas
@@ -73,7 +74,8 @@ class Catalog:
 
 
 def open_group(output, group):
-    return xr.open_zarr(output / "cube.zarr", group=group, consolidated=False).load()
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        return xr.open_zarr(output / "cube.zarr", group=group).load()
 
 
 def power(decibels):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from datetime import datetime
 from typing import Any, Literal
 
 import numpy as np
@@ -20,6 +21,7 @@ from cubemap.runtime.storage import Folder
 from cubemap.sensors import SCENE_CLASSES
 
 DN_OFFSET = -1000
+OFFSET_INTRODUCED = datetime(2022, 1, 25)
 DARK_BANDS = ("B04", "B02", "B12")
 """Vegetation and water are nearly black in at least one of these."""
 OVERVIEW = 343
@@ -104,6 +106,8 @@ def _by_proof(cases: Cases, twins: Callable[[], dict[str, Listing]], notes: Note
 
 def _by_claim(claim: Offset, cases: Cases, notes: Notes) -> list[Listing]:
     """Where a scene's pixels say nothing, those of its peers outweigh the metadata they share."""
+    if claim == Offset.UNSTATED:
+        cases = [(one, "undecided" if _is_weak(one, says) else says) for one, says in cases]
     gone, present, undecided = (_named(cases, v) for v in ("gone", "present", "undecided"))
     fix = "Set subtract_offset: true or false if you know."
     if claim == Offset.UNLIKELY:
@@ -132,6 +136,12 @@ def _by_claim(claim: Offset, cases: Cases, notes: Notes) -> list[Listing]:
         )
     subtract = {"gone": False, "present": True, "undecided": otherwise}
     return [_with(listing, subtract[verdict]) for listing, verdict in cases]
+
+
+def _is_weak(listing: Listing, verdict: Verdict) -> bool:
+    """Without blue, bright pixels do not outweigh a date from before the offset existed."""
+    is_old = listing.time is not None and listing.time < OFFSET_INTRODUCED
+    return verdict == "present" and is_old and "B02" not in listing.assets
 
 
 def _with(listing: Listing, subtract: bool) -> Listing:

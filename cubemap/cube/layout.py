@@ -1,5 +1,6 @@
 """The variables of a group, laid out by the CF conventions so that plain xarray decodes them."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -57,6 +58,14 @@ def lay_out_steps(
         array = zarr.open_array((group / band.name).zarr_store(), zarr_format=3)
         array.resize((len(times), *array.shape[1:]))
         array.update_attributes({"coordinates": " ".join(["spatial_ref", *coordinates])})
+
+
+def consolidate(cube: Folder) -> None:
+    """Copy all metadata into the root, which is where plain xarray looks first."""
+    import zarr
+
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # Not yet in the standard.
+        zarr.consolidate_metadata(cube.zarr_store(), zarr_format=3)
 
 
 def _write_coordinate(

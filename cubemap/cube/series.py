@@ -12,7 +12,7 @@ from typing import Any, Literal
 from numpy.typing import NDArray
 
 from cubemap.cube.arrays import Array
-from cubemap.cube.layout import create_bands, lay_out_steps
+from cubemap.cube.layout import consolidate, create_bands, lay_out_steps
 from cubemap.errors import CubemapError, suggestion
 from cubemap.grid import Grid
 from cubemap.runtime.fingerprints import fingerprint
@@ -129,6 +129,7 @@ def writing(series: Series, ledger: Ledger, fingerprints: dict[str, str]) -> Ite
     if is_current and fingerprints.items() <= ledger.done().items():
         yield
         return
+    _set_attributes(series.output / CUBE, {})  # This drops the copy of the groups' metadata.
     before = find_series(series.output, series.level, series.source)
     if not (before and has_bands) or _layout(before) != _layout(series):
         ledger.clear()
@@ -144,6 +145,7 @@ def writing(series: Series, ledger: Ledger, fingerprints: dict[str, str]) -> Ite
     _list_source(series)
     yield
     _set_attributes(series.folder, {"cubemap": described, "finished": True})
+    consolidate(series.output / CUBE)
 
 
 def _layout(series: Series) -> str:
@@ -174,5 +176,4 @@ def _set_attributes(folder: Folder, attributes: dict[str, Any]) -> None:
 
 def _list_source(series: Series) -> None:
     sources = {*stored_sources(series.output, series.level), series.source}
-    _set_attributes(series.output / CUBE, {})
     _set_attributes(series.output / CUBE / series.level, {"sources": sorted(sources)})

@@ -78,7 +78,7 @@ class Model:
 
 def load_model(path: str | Path | Folder) -> Model:
     """Open the `model` folder of a job's output. Nothing in it is run as code."""
-    folder = path if isinstance(path, Folder) else Folder.at(path)
+    folder = path if isinstance(path, Folder) else Folder.at(str(path).removesuffix(f"/{CARD}"))
     try:
         stored = folder.read_json(CARD)
         if stored is None:

@@ -54,7 +54,7 @@ class Cluster:
         if _is_running():
             return
         if address := os.environ.get("RAY_ADDRESS"):
-            self._init(address=address)
+            self._join(address)
         else:
             self._start_private()
 
@@ -125,17 +125,32 @@ class Cluster:
         self._cleanup.callback(ray.shutdown, wait_for_processes=True)
         ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
 
+    def _join(self, address: str) -> None:
+        fix = "or unset it to run on this machine"
+        if "://" in address:
+            raise CubemapError(
+                f"RAY_ADDRESS is {address}, which is not where a Ray head takes drivers. Use "
+                f"`ray job submit -- cubemap run ...`, set it to the head's host:port, {fix}."
+            )
+        try:
+            self._init(address=address)
+        except ConnectionError:
+            raise CubemapError(
+                f"No Ray answers at RAY_ADDRESS, {address}. Start it, {fix}."
+            ) from None
+
     def _start_private(self) -> None:
         """A Ray that listens on loopback, contacts no one and leaves no file behind."""
         token = {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}
         self._cleanup.enter_context(patch.dict(os.environ, _PRIVATE_RAY | token))
         scratch = tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)
         self._cleanup.enter_context(scratch)
-        from ray._private import node, ray_constants
+        from ray._private import node, ray_constants, utils
 
         with (
             patch.dict(os.environ, _WORKERS),
             patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            patch.object(utils, "get_dashboard_dependency_error", ImportError),  # A lean agent.
             # The API server asks cloud metadata addresses where it runs, and no option stops that.
             # The autoscaler and the log relay have nothing to do here, and each takes a second.
             patch.multiple(

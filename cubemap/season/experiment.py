@@ -14,7 +14,7 @@ from cubemap.runtime.progress import say
 from cubemap.runtime.runner import Runner, open_runner
 from cubemap.runtime.storage import storage_faults
 from cubemap.samples.labels import LabelPixels, check_classes
-from cubemap.samples.splits import spatial_folds, splits
+from cubemap.samples.splits import clear_of_fields, spatial_folds, splits
 from cubemap.season.curves import Curve, compared_curves, cut_offs, evenly, job_curve
 from cubemap.season.passes import read_passes
 from cubemap.season.plot import write_plot
@@ -91,7 +91,8 @@ def _prepare_trial(runner: Runner, inputs: Inputs, most: int, seed: int) -> Tria
         runner.warn(f"{lost:,} labelled pixels are never clear in a source and are left out.")
     pixels = pixels.take(usable)
     check_classes(tuple(classes[each] for each in np.unique(pixels.classes)), "The usable labels")
-    held_out = list(splits(pixels, spatial_folds(pixels, seed)))
+    folds = splits(pixels, spatial_folds(pixels, seed))
+    held_out = [(clear_of_fields(pixels, train, test), test) for train, test in folds]
     if not held_out:
         raise CubemapError(
             f"The {len(np.unique(pixels.groups)):,} usable labels are too few or too close to "

@@ -15,13 +15,13 @@ NEW = {"s2:processing_baseline": "05.00"}
 UNFLAGGED = NEW | {"earthsearch:boa_offset_applied": False}
 
 
-def add(catalog, pixels, properties=(), stated=None, collection=OPTICAL):
+def add(catalog, pixels, properties=(), stated=None, collection=OPTICAL, year=2023):
     number, scene_class = pixels
     bands = {
         "B04": np.full((12, 12), number, np.uint16),
         "SCL": np.full((12, 12), scene_class, "B"),
     }
-    time = datetime(2021, 1, 1) + timedelta(days=len(catalog.items))
+    time = datetime(year, 1, 1) + timedelta(days=len(catalog.items))
     name = catalog.add(collection, time, bands, **dict(properties))
     if stated is not None:
         catalog.items[-1]["assets"]["B04"]["raster:bands"] = [{"scale": 1e-4, "offset": stated}]
@@ -61,6 +61,14 @@ def test_the_decision(tmp_path, properties, stated, pixels, expected, warning):
     inventory = find(catalog.path)
     assert offsets(inventory) == expected
     assert warning in " ".join(inventory.warnings) if warning else not inventory.warnings
+
+
+def test_bright_red_alone_does_not_prove_an_offset_from_before_there_was_one(tmp_path):
+    catalog = Catalog(tmp_path)
+    add(catalog, PRESENT, year=2019)
+    inventory = find(catalog.path)
+    assert offsets(inventory) == [0]
+    assert "It is not subtracted" in inventory.warnings[0]
 
 
 def test_an_undecided_scene_takes_its_copy_in_collection_one_or_the_users_answer(tmp_path):
