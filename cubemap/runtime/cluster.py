@@ -8,12 +8,16 @@ import secrets
 import socket
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 from unittest.mock import patch
 
+import psutil
+
 from cubemap.errors import CubemapError
+from cubemap.runtime.lease import is_running
 from cubemap.runtime.storage import STORAGE_ERRORS, storage_fault
 
 # Ray reads its token once a process, so every Ray that this process starts shares one.
@@ -51,7 +55,7 @@ class Cluster:
         self._cleanup.close()
 
     def start(self) -> None:
-        if _is_running():
+        if _has_ray():
             return
         if address := os.environ.get("RAY_ADDRESS"):
             self._join(address)
@@ -81,7 +85,7 @@ class Cluster:
     @property
     def is_shared(self) -> bool:
         """Whether the job runs on a Ray that it did not start for itself."""
-        return _is_running() or bool(os.environ.get("RAY_ADDRESS"))
+        return _has_ray() or bool(os.environ.get("RAY_ADDRESS"))
 
     def on_other_nodes(self, check: Callable[[], None]) -> None:
         """Call `check` on each node that has CPUs, but for this process's own."""
@@ -122,7 +126,7 @@ class Cluster:
     def _init(self, **options: Any) -> None:
         import ray
 
-        self._cleanup.callback(ray.shutdown, wait_for_processes=True)
+        self._cleanup.callback(_shut_down, options.get("_temp_dir"))
         ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
 
     def _join(self, address: str) -> None:
@@ -166,7 +170,25 @@ class Cluster:
             )
 
 
-def _is_running() -> bool:
+def _shut_down(private_folder: str | None) -> None:
+    """Leave Ray. A private one's agents and busy workers would linger, so they are killed."""
+    family: list[psutil.Process] = []
+    for child in psutil.Process().children() if private_folder else ():
+        with suppress(psutil.Error):
+            if any(str(private_folder) in word for word in child.cmdline()):
+                family += [child, *child.children(recursive=True)]
+    try:
+        sys.modules["ray"].shutdown()
+    finally:
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
+        deadline = time.monotonic() + 5
+        while any(is_running(each.pid) for each in family) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+def _has_ray() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 

@@ -103,7 +103,7 @@ def latest_run(runs: Folder) -> tuple[int, dict[str, Any] | None]:
 
 def has_died(record: dict[str, Any], silence: float = SILENCE_SECONDS) -> bool:
     """Whether a run that never recorded its end has lost its process, or has long been silent."""
-    is_gone = record.get("machine") == _this_machine() and not _is_running(record["pid"])
+    is_gone = record.get("machine") == _this_machine() and not is_running(record["pid"])
     return record["state"] == "running" and (is_gone or time.time() - record["beat"] > silence)
 
 
@@ -119,7 +119,7 @@ def _is_alive(runs: Folder, number: int, record: dict[str, Any]) -> bool:
     return False
 
 
-def _is_running(pid: int) -> bool:
+def is_running(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

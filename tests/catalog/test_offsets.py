@@ -15,7 +15,7 @@ NEW = {"s2:processing_baseline": "05.00"}
 UNFLAGGED = NEW | {"earthsearch:boa_offset_applied": False}
 
 
-def add(catalog, pixels, properties=(), stated=None, collection=OPTICAL, year=2023):
+def add(catalog, pixels, properties=(), stated=None, collection=OPTICAL, year=2021):
     number, scene_class = pixels
     bands = {
         "B04": np.full((12, 12), number, np.uint16),
@@ -57,7 +57,7 @@ def offsets(inventory):
 def test_the_decision(tmp_path, properties, stated, pixels, expected, warning):
     catalog = Catalog(tmp_path)
     for each in pixels:
-        add(catalog, each, properties, stated)
+        add(catalog, each, properties, stated, year=2023)
     inventory = find(catalog.path)
     assert offsets(inventory) == expected
     assert warning in " ".join(inventory.warnings) if warning else not inventory.warnings
