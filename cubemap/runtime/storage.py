@@ -126,11 +126,12 @@ class Folder:
 
     def zarr_store(self) -> Any:
         """A store rooted here, so that zarr writes nothing in the folders above."""
-        from zarr.storage import ObjectStore
+        from zarr import storage
 
         if self.is_remote:
-            return ObjectStore(remote_store(self.location, self.s3))
-        return ObjectStore(LocalStore(self.location, mkdir=True))
+            return storage.ObjectStore(remote_store(self.location, self.s3))
+        # Through obstore, a stray file among the arrays, such as .DS_Store, is an error.
+        return storage.LocalStore(self.location)
 
     def _object(self, name: str) -> tuple[Any, str]:
         scheme, is_url, rest = self.location.partition("://")

@@ -15,7 +15,7 @@ from cubemap.cli import main
 from cubemap.inputs.vectors import read_vector
 from cubemap.job.fields import VectorFile
 from cubemap.runtime.fingerprints import fingerprint
-from cubemap.runtime.storage import Folder
+from cubemap.runtime.storage import PIECE_BYTES, Folder
 from tests.cluster.buckets import BUCKET, SIZE, TILES, results, upload, write_job
 from tests.scenes import power, write_raster
 
@@ -122,6 +122,14 @@ def test_a_vector_file_is_read_from_s3_and_again_once_it_is_replaced(s3, tmp_pat
 def test_a_slip_in_an_address_is_named(s3, job, override, message):
     with pytest.raises(CubemapError, match=message):
         cubemap.run(job, overrides=[override])
+
+
+def test_a_large_file_is_copied_in_pieces(s3, tmp_path):
+    content = np.random.default_rng(0).bytes(PIECE_BYTES + 5)
+    Folder.at(BUCKET).write("large", content)
+    Folder.at(BUCKET).download("large", tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == content
+    assert len(s3.requests("GET /maps/large")) == 2
 
 
 def signature_of_a_read(s3, name):
