@@ -32,6 +32,8 @@ def cross_validate(
     held_out = np.full((n_classes, len(samples)), np.nan, np.float32)
     for others, test in splits(samples, folds):
         train = clear_of_fields(samples, others, test)
+        if np.ptp(samples.classes[train]) == 0:
+            continue  # A forest of one class has learnt nothing to test.
         forest = fit_forest(
             values[train],
             samples.classes[train],
