@@ -84,10 +84,10 @@ def choose_rule(validation: dict[str, Any] | None) -> tuple[str, str]:
     scores = (
         f"Of {labels:,} held-out labels, the vote got {vote:.1%} right and the forest {forest:.1%}."
     )
-    if abs(forest - vote) > validation["standard_error"] + 2 * 10**-DIGITS:
-        return "forest" if forest > vote else "vote", scores
     # Holding parcels out costs the forest more than the vote, but few labels can mislead it badly.
-    rule = "forest" if labels >= FEW_LABELS else "vote"
+    rule, errors = ("forest", 1) if labels >= FEW_LABELS else ("vote", 2)
+    if abs(forest - vote) > errors * (validation["standard_error"] + 2 * 10**-DIGITS):
+        return "forest" if forest > vote else "vote", scores
     return rule, f"{scores} Within chance that is a tie, which this many labels give to the {rule}."
 
 
