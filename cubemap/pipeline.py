@@ -82,9 +82,11 @@ def _stages(runner: Runner, inputs: Inputs, summary: dict[str, Any], until: str)
     yield "classify"
 
     with runner.stage("parcels"):
-        parcels = job.parcels and make_parcels(
-            runner, job.parcels, inputs.parcels, model, stack, versions, pixels
-        )
+        parcels = None
+        if job.parcels:
+            parcels = make_parcels(
+                runner, job.parcels, inputs.parcels, model, stack, versions, pixels
+            )
         summary["parcels"] = parcels.summary if parcels else None
         final = parcels.map if parcels else pixels
     yield "parcels"

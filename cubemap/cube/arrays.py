@@ -41,8 +41,8 @@ class Array:
 
     folder: Folder
     has_steps: bool
-    shape: tuple[int, int, int]
-    chunk: tuple[int, int, int]
+    shape: tuple[int, ...]
+    chunk: tuple[int, ...]
     fill: Any
 
     @classmethod

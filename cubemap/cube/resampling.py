@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from affine import Affine
@@ -103,11 +104,12 @@ def _is_geographic(crs: str) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _mesh(grid_crs: str, transform: Affine, window: Window, crs: str) -> tuple[NDArray, NDArray]:
+def _mesh(grid_crs: str, transform: Affine, window: Window, crs: str) -> tuple[Any, Any]:
     """The mesh nodes around `window`, as x and y in `crs`."""
     rows = np.arange(window.row // MESH_STEP, (window.bottom - 1) // MESH_STEP + 2) * MESH_STEP
     cols = np.arange(window.col // MESH_STEP, (window.right - 1) // MESH_STEP + 2) * MESH_STEP
-    x, y = transform @ tuple(np.meshgrid(cols, rows))
+    nodes: Any = tuple(np.meshgrid(cols, rows))
+    x, y = transform @ nodes
     return (x, y) if _same_crs(crs, grid_crs) else _transformer(grid_crs, crs).transform(x, y)
 
 

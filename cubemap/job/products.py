@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from cubemap.job.fields import Section
 
@@ -22,4 +22,4 @@ class ProductSettings(Section):
     title: str | None = None
     note: str | None = None
     area_unit: AreaUnit = "ha"
-    colours: dict[str, Annotated[str, AfterValidator(_check_colour)]] = {}
+    colours: dict[str, Annotated[str, AfterValidator(_check_colour)]] = Field(default_factory=dict)
