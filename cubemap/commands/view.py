@@ -17,7 +17,8 @@ def command(output: str, port: int, no_browser: bool) -> None:
     from cubemap.runtime.progress import say
     from cubemap.runtime.storage import Folder
 
-    with Viewer(Folder.at(output), port) as viewer, suppress(KeyboardInterrupt):
+    folder = Folder.at(output.removesuffix("/map.tif"))
+    with Viewer(folder, port) as viewer, suppress(KeyboardInterrupt):
         click.echo(viewer.url)
         say("Only this computer can open that address. Press Ctrl-C to stop.")
         if sys.stdout.isatty() and not no_browser:

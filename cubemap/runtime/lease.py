@@ -98,7 +98,10 @@ def holding(runs: Folder, progress: Callable[[], dict[str, Any]]) -> Iterator[Le
 def latest_run(runs: Folder) -> tuple[int, dict[str, Any] | None]:
     numbers = (name.removesuffix(".json") for name in runs.names())
     number = max((int(each) for each in numbers if each.isdecimal()), default=0)
-    return number, runs.read_json(_name(number))
+    try:
+        return number, runs.read_json(_name(number))
+    except ValueError:  # A power cut left the record short, and ended its run.
+        return number, None
 
 
 def has_died(record: dict[str, Any], silence: float = SILENCE_SECONDS) -> bool:

@@ -44,7 +44,7 @@ class Folder:
     def at(cls, location: str | Path) -> Folder:
         if "://" in str(location):
             return cls(str(location).rstrip("/"))
-        return cls(str(Path(location).expanduser().absolute()))
+        return cls(str(Path(location).expanduser().resolve()))
 
     def __truediv__(self, name: str) -> Folder:
         return Folder(f"{self.location}/{name}", self.s3)

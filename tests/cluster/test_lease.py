@@ -63,3 +63,12 @@ def test_a_run_that_was_taken_for_dead_stops_and_spoils_no_mark(output):
 def test_the_status_of_a_folder_without_a_run_says_so(output):
     with pytest.raises(CubemapError, match="No job has run in"):
         last_run(str(output))
+
+
+def test_a_record_that_a_power_cut_left_empty_needs_no_person(tmp_path, monkeypatch):
+    output = Folder.at(tmp_path)
+    (output / ".cubemap/runs").write("000001.json", b"")
+    with open_runner(output) as runner:
+        assert runner.lease.number == 2
+    monkeypatch.chdir(tmp_path / ".cubemap")
+    assert last_run("..")["state"] == "finished"

@@ -203,3 +203,11 @@ def test_no_map_and_a_busy_port_are_explained(awkward, published, tmp_path):
     port = str(urlsplit(awkward).port)
     result = CliRunner().invoke(main, ["view", str(published), "--port", port])
     assert (result.exit_code, f"Port {port} cannot be used" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("job.yaml", "Not a directory"), ("map.tif", "holds no finished map")]
+)
+def test_a_file_in_place_of_the_output_gets_a_message(tmp_path, name, message):
+    (tmp_path / name).touch()
+    assert message in CliRunner().invoke(main, ["view", str(tmp_path / name)]).stderr

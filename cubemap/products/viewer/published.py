@@ -18,7 +18,7 @@ from cubemap.grid import Grid
 from cubemap.products.colours import as_rgb
 from cubemap.products.shelf import read_summary
 from cubemap.runtime.copies import on_disk
-from cubemap.runtime.storage import Folder
+from cubemap.runtime.storage import Folder, storage_faults
 
 TILE = 256
 MOST_PARCELS = 5000
@@ -40,7 +40,8 @@ class Published:
 
     @classmethod
     def at(cls, output: Folder) -> Published:
-        map_version, summary = output.version("map.tif"), read_summary(output)
+        with storage_faults():
+            map_version, summary = output.version("map.tif"), read_summary(output)
         if not summary or "products" not in summary:
             raise CubemapError(
                 f"{output} holds no finished map. Give the output folder of a job with a model, "
