@@ -26,6 +26,7 @@ _HOW_TO_GET_AREAS = (
     "Area estimates and intervals need a probability sample: draw one with `cubemap sample`, or "
     "declare the design of this one as stratified (by this map's classes) or random."
 )
+_LEAST_MAPPED_SHARE = 0.95
 _LEFT_OUT = {
     "unlabelled": "have no label or no location",
     "training": "are also training labels",
@@ -53,6 +54,24 @@ def zone_rows(placed: Placed, tally: Tally) -> dict[str, int]:
         raise CubemapError(f"No zone of {zones.path} holds any mapped land. {reason}")
     names = zones.names + [OUTSIDE_ZONES] * bool(tally.hectares[-1].any())
     return {name: row for row, name in enumerate(names)}
+
+
+def partly_mapped(placed: Placed, tally: Tally) -> list[str]:
+    """A warning of the zones whose figures leave out much of their land."""
+    zones, mapped = placed.checks.zones, tally.hectares[:-1].sum(axis=1)
+    if zones is None:
+        return []
+    on_grid = mapped + tally.classless_ha[:-1]
+    shares = placed.zones_on_grid * np.divide(mapped, on_grid, where=on_grid > 0, out=0 * mapped)
+    partial = [
+        f"{zones.names[row]} ({shares[row]:.0%})"
+        for row in np.argsort(shares, kind="stable")
+        if shares[row] < _LEAST_MAPPED_SHARE
+    ]
+    warning = (
+        f"Some zones are only partly mapped, and their areas hold for that part: {_some(partial)}."
+    )
+    return [warning] if partial else []
 
 
 def describe_accuracy(placed: Placed, tally: Tally, map_names: Sequence[str]) -> dict[str, Any]:
@@ -221,7 +240,8 @@ def _warnings(
         warnings.append(
             f"{design.sample.unknown_ha:,.2f} ha of the map lie in strata with under two reference "
             "units, or beyond the land that was sampled. Their error is unknown, and the intervals "
-            "are wider by all of that area. Add units there."
+            "are wider by all of that area. Add units there, or, if a pixel value marks land "
+            "without data, declare it as nodata."
         )
     if thin := [zone for zone, n in result["zone_units"].items() if n < UNITS_FOR_AN_INTERVAL]:
         warnings.append(

@@ -50,7 +50,7 @@ def assess(
     if checks.reference is None:
         raise CubemapError("There is no reference. Give one; `cubemap sample` draws it.")
 
-    from cubemap.assessment.accuracy import describe_accuracy
+    from cubemap.assessment.accuracy import describe_accuracy, partly_mapped
     from cubemap.assessment.rasters import ClassRaster
     from cubemap.assessment.streaming import tally_source
 
@@ -58,7 +58,7 @@ def assess(
     placed = place(checks, raster.geobox)
     tally, listed = tally_source(raster, placed.overlay)
     result = describe_accuracy(placed, tally, [raster.legend.names[i] for i in listed])
-    result["warnings"] += raster.warnings + checks.warnings
+    result["warnings"] += partly_mapped(placed, tally) + raster.warnings + checks.warnings
     return result
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cubemap.assessment.accuracy import describe_accuracy, zone_rows
+from cubemap.assessment.accuracy import describe_accuracy, partly_mapped, zone_rows
 from cubemap.assessment.checks import Checks, place
 from cubemap.assessment.kernels import OUTSIDE, UNMAPPED
 from cubemap.assessment.legend import Legend, Recoder
@@ -93,6 +93,7 @@ def measure_change(maps: Transitions, checks: Checks) -> Change:
     tally, listed = tally_source(maps, placed.overlay)
     names = [maps.legend.names[index] for index in listed]
     warnings = _compare_legends(maps, names) + maps.after.warnings + checks.warnings
+    warnings += partly_mapped(placed, tally)
 
     def counted(hectares: NDArray[np.float64]) -> dict[str, Any]:
         none = dict.fromkeys(("value", "low", "high"))
@@ -122,7 +123,7 @@ def measure_change(maps: Transitions, checks: Checks) -> Change:
 def _compare_legends(maps: Transitions, names: list[str]) -> list[str]:
     starts, ends = (set(side) for side in zip(*map(maps.ends, names), strict=True))
     first, second = (", ".join(sort_classes(only)) for only in (starts - ends, ends - starts))
-    if not starts & ends:
+    if not maps.before.classes & maps.after.classes:
         raise CubemapError(
             f"{maps.before.path} ({first}) and {maps.after.path} ({second}) have no class name in "
             "common, and classes are matched by name. Give maps with the same names."

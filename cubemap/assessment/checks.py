@@ -42,12 +42,16 @@ def read_checks(reference: ReferenceFile | None, zones: ZoneFile | None) -> Chec
 
 @dataclass(frozen=True)
 class Placed:
-    """Checks on a map: each unit's zone (or the last row), and whether it was trained on."""
+    """Checks on a map: each unit's zone (or the last row), and whether it was trained on.
+
+    `zones_on_grid` is the share of each zone that lies within the map's edges.
+    """
 
     checks: Checks
     overlay: Overlay
     unit_zones: NDArray[np.int64]
     in_training: NDArray[np.bool_]
+    zones_on_grid: NDArray[np.float64]
 
 
 def place(checks: Checks, geobox: GeoBox, training: GeoSeries | None = None) -> Placed:
@@ -61,7 +65,16 @@ def place(checks: Checks, geobox: GeoBox, training: GeoSeries | None = None) -> 
     unit_zones = np.full(len(units), len(zones))
     unit_zones[unit] = zone
     overlay = Overlay(geobox, Outlines.of(zones), Outlines.of(units), anchors)
-    return Placed(checks, overlay, unit_zones, _overlap(units, _in_pixels(training, geobox)))
+    in_training = _overlap(units, _in_pixels(training, geobox))
+    return Placed(checks, overlay, unit_zones, in_training, _shares_within(zones, geobox))
+
+
+def _shares_within(zones: Shapes, geobox: GeoBox) -> NDArray[np.float64]:
+    edges, shares = shapely.box(0, 0, geobox.width, geobox.height), np.ones(len(zones))
+    cut = ~shapely.covers(edges, shapely.envelope(zones))
+    inside = shapely.area(shapely.intersection(shapely.make_valid(zones[cut]), edges))
+    shares[cut] = inside / np.maximum(shapely.area(zones[cut]), 1e-9)
+    return shares
 
 
 def _in_pixels(shapes: GeoSeries | None, geobox: GeoBox) -> Shapes:

@@ -13,6 +13,7 @@ from cubemap.inputs.classes import match_classes
 
 Indices = NDArray[np.int64]
 _SAME_AREA = 1e-3
+_BEYOND_CHANCE = 1e-4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,10 +53,14 @@ def simple_random(mapped: Indices, truth: Indices, mapped_ha: Floats) -> Sample:
     """A simple random sample, post-stratified by the map's classes.
 
     Classes with under two units are joined, with the next smallest if need be. That is sound
-    here alone, where all land had the same chance.
+    here alone, where all land had the same chance. A class that is too large to have been missed
+    by chance, such as an undeclared nodata value, was not sampled, and is joined with none.
     """
     counts = np.bincount(mapped, minlength=len(mapped_ha))
-    joined = (counts < 2) & (mapped_ha > 0)
+    n, shares = len(mapped), mapped_ha / mapped_ha.sum()
+    chance_of_under_two = (1 - shares) ** (n - 1) * (1 + (n - 1) * shares)
+    missed = (counts < 2) & (chance_of_under_two < _BEYOND_CHANCE)
+    joined = (counts < 2) & (mapped_ha > 0) & ~missed
     if joined.any() and counts[joined].sum() < 2:
         joined[np.where(counts < 2, np.inf, mapped_ha).argmin()] = True
     stratum = np.where(joined, joined.argmax(), np.arange(len(counts)))
@@ -65,8 +70,8 @@ def simple_random(mapped: Indices, truth: Indices, mapped_ha: Floats) -> Sample:
         stratum=stratum[mapped],
         stratum_ha=np.bincount(stratum, mapped_ha, len(counts)).astype(float),
         mapped_ha=mapped_ha,
-        unsampled_ha=np.zeros(len(counts)),
-        unknown_ha=mapped_ha.sum() * (len(mapped) < 2),
+        unsampled_ha=mapped_ha * (missed & (counts == 0)),
+        unknown_ha=mapped_ha[missed | (n < 2)].sum(),
     )
 
 

@@ -31,6 +31,7 @@ from cubemap.runtime.copies import on_disk
 from cubemap.urls import scrubbed, unsigned
 from cubemap.window import Window
 
+_JOBS_MAP = "map.tif"
 _OPEN_FILES = 64
 _CACHE_BYTES = 32 * 2**20
 # National products name hundreds of classes, of which a map of one region holds a few.
@@ -38,7 +39,7 @@ _NAMES_ALWAYS_LISTED = 50
 
 
 class ClassRaster:
-    """One file, or the tiles that a pattern names. Where tiles overlap, the first one counts.
+    """One file, a job's output, or the tiles that a pattern names, of which the first counts.
 
     With `like`, it is read on that raster's grid and numbers its classes in the same legend.
     """
@@ -47,6 +48,8 @@ class ClassRaster:
         self, path: str | Path, nodata: int | None = None, like: ClassRaster | None = None
     ) -> None:
         path = str(path) if is_url(str(path)) else str(Path(path).expanduser())
+        if Path(path, _JOBS_MAP).is_file():
+            path = str(Path(path, _JOBS_MAP))
         self.path = unsigned(path)
         self.legend: Legend = like.legend if like else Legend(self.path)
         self._parts = [_Part(file, nodata, self.legend) for file in find_files(path)]
@@ -62,6 +65,11 @@ class ClassRaster:
     def warnings(self) -> list[str]:
         moved = [part.path for part in self._parts if _offset(part.geobox, self.geobox) is None]
         return [f"{path} is on another grid, and is resampled by nearest pixel." for path in moved]
+
+    @property
+    def classes(self) -> set[int]:
+        """The legend's classes that this raster names, or has been seen to hold."""
+        return {index for part in self._parts for index in part.indices.values()}
 
     @property
     def cache_bytes(self) -> int:

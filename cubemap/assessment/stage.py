@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cubemap.assessment.checks import Checks, Placed, place, read_checks
 from cubemap.inputs.classes import match_classes
@@ -21,10 +22,12 @@ if TYPE_CHECKING:
     from cubemap.classify.maps import ClassMap
     from cubemap.cube.layers import Layer
     from cubemap.runtime.runner import Runner
+    from cubemap.samples.labels import Labels
 
 __all__ = ["Checks", "assess_map", "read_checks"]
 
 _BLOCKS_WORTH_WORKERS = 16
+_MASK_BLOCK = 256
 
 
 def assess_map(
@@ -33,11 +36,18 @@ def assess_map(
     final: ClassMap,
     pixels: ClassMap | None,
     training: GeoSeries | None,
+    masks: Labels | None = None,
 ) -> dict[str, Any]:
-    """The summary's areas and, with a reference, its accuracy. `pixels` precedes any parcels."""
-    from cubemap.assessment.accuracy import describe_accuracy, zone_rows
+    """The summary's areas and, with a reference, its accuracy. `pixels` precedes any parcels.
+
+    `training` has the shapes that the model learnt from, and `masks` such labels as are rasters.
+    """
+    from cubemap.assessment.accuracy import describe_accuracy, partly_mapped, zone_rows
 
     placed = place(checks, final.classes.grid.geobox, training)
+    if masks is not None:
+        on_masks = _are_labelled(placed.overlay.anchors, masks)
+        placed = replace(placed, in_training=placed.in_training | on_masks)
     tally = _tally(runner, "assess", placed.overlay, final)
     summary: dict[str, Any] = {
         "area_ha": dict(zip(final.names, tally.hectares.sum(axis=0).tolist(), strict=True)),
@@ -46,7 +56,7 @@ def assess_map(
             zone: dict(zip(final.names, tally.hectares[row].tolist(), strict=True))
             for zone, row in zone_rows(placed, tally).items()
         },
-        "warnings": checks.warnings,
+        "warnings": checks.warnings + partly_mapped(placed, tally),
     }
     if checks.reference:
         summary["accuracy"] = describe_accuracy(placed, tally, final.names)
@@ -54,6 +64,17 @@ def assess_map(
         if pixels is not None and pixels is not final:
             summary |= _pixel_vs_parcel(runner, placed, tally, pixels)
     return summary
+
+
+def _are_labelled(anchors: NDArray[np.int64], masks: Labels) -> NDArray[np.bool_]:
+    found, (col, row) = np.zeros(len(anchors), bool), anchors.T
+    for block in masks.blocks(_MASK_BLOCK):
+        here = (col >= block.col) & (col < block.right) & (row >= block.row) & (row < block.bottom)
+        if here.any():
+            found[here] = (
+                masks.burn(block)[row[here] - block.row, col[here] - block.col] != NO_CLASS
+            )
+    return found
 
 
 def _pixel_vs_parcel(runner: Runner, placed: Placed, final: Tally, pixels: ClassMap) -> dict:

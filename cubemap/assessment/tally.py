@@ -27,10 +27,12 @@ class Tally:
     """Hectares by (zone, class), with a last row for land in no zone, and each unit's class.
 
     A unit's class is that of most of its mapped pixels, or else `UNMAPPED` or `OUTSIDE`.
+    `classless_ha` is each zone's land on the grid that is either of these.
     """
 
     hectares: NDArray[np.float64]
     unmapped_ha: float
+    classless_ha: NDArray[np.float64]
     unit_classes: NDArray[np.int64]
 
 
@@ -61,7 +63,8 @@ class Overlay:
         classes = np.where(votes[:, UNMAPPED] > 0, UNMAPPED, OUTSIDE)
         classes[mapped] = votes[mapped, : max(n_classes, 1)].argmax(axis=1)
         areas /= M2_PER_HA
-        return Tally(areas[:, :n_classes], float(areas[:, UNMAPPED].sum()), classes)
+        unmapped, classless = float(areas[:, UNMAPPED].sum()), areas[:, n_classes:].sum(axis=1)
+        return Tally(areas[:, :n_classes], unmapped, classless, classes)
 
     def _areas(self, classes: NDArray[np.int16], window: Window) -> list[list[float]]:
         near = self.zones.near(window)

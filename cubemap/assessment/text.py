@@ -74,7 +74,17 @@ def change_text(result: dict[str, Any]) -> str:
     rows = [["from", "to", "estimated ha (95%)", "mapped ha (biased)"]]
     rows += [[one["from"], one["to"], *_areas(one)] for one in result["transitions"]]
     body = f"{table(rows, 2)}\nUnmapped in either year: {result['unmapped_ha']:,.2f} ha"
-    return f"{_headline(result)}\n\n{body}" if "overall" in result else body
+    zones = [["zone", *rows[0]]] + [
+        [zone, one["from"], one["to"], *_areas(one)]
+        for zone, transitions in result["zones"].items()
+        for one in transitions
+    ]
+    parts = [
+        _headline(result) if "overall" in result else "",
+        body,
+        table(zones, 3) if result["zones"] else "",
+    ]
+    return "\n\n".join(filter(None, parts))
 
 
 def sample_text(result: dict[str, Any]) -> str:

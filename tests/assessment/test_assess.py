@@ -14,6 +14,7 @@ from tests.assessment.simulated import (
     cubemap,
     cubemap_json,
     point,
+    values_at,
     write_map,
     write_shapes,
 )
@@ -227,3 +228,26 @@ def test_mistakes_on_the_command_line_get_a_message(plain, check, tmp_path):
     ]:
         result = cubemap("assess", *arguments, "--column", "crop")
         assert (result.exit_code, result.stdout) == (1, "") and message in result.stderr
+
+
+def test_undeclared_nodata_is_not_shared_out_among_the_classes_of_a_random_sample(tmp_path):
+    values = np.repeat(np.uint8([2, 10, 0]), [50, 10, 40])[None].repeat(100, axis=0)
+    points = [point(col, row) for col in range(5, 60, 10) for row in range(20)]
+    check = write_shapes(tmp_path / "c.gpkg", points, crop=values_at(values, points))
+    result = assess(write_map(tmp_path / "m.tif", values), check, "crop", design="random")
+    areas = {name: each["area_ha"]["value"] for name, each in result["classes"].items()}
+    assert areas == pytest.approx({"0": 40, "2": 50, "10": 10})
+    [warning] = result["warnings"]
+    assert "40.00 ha" in warning and "nodata" in warning
+
+
+def test_zones_that_are_only_partly_mapped_are_named(plain, check, tmp_path):
+    shapes = {
+        "whole": box(0, 0, 50, 50),
+        "clouded": box(80, 0, 100, 50),
+        "cut": box(0, 80, 50, 160),
+        "beyond": box(200, 0, 250, 50),
+    }
+    zones = write_shapes(tmp_path / "z.gpkg", shapes.values(), name=list(shapes))
+    warning = assess(plain, check, "crop", zones=zones, zone_column="name")["warnings"][-1]
+    assert warning.endswith("that part: beyond (0%), cut (25%), clouded (50%).")

@@ -98,3 +98,21 @@ def test_more_transitions_than_a_byte_holds(tmp_path):
 def test_maps_with_no_name_in_common_are_refused(maps, tmp_path):
     result = cubemap("change", maps[0], write_map(tmp_path / "n.tif", BEFORE), "-o", tmp_path / "c")
     assert "no class name in common" in result.stderr and not (tmp_path / "c").exists()
+
+
+def test_land_that_all_changed_is_no_mismatch_of_names(tmp_path):
+    maps = [write_map(tmp_path / f"{i}.tif", BEFORE * 0 + i, list(NAMES)) for i in (0, 1)]
+    result = cubemap_json("change", *maps, "-o", tmp_path)
+    assert counted(result["transitions"]) == {("forest", "maize"): 100}
+
+
+def test_output_folders_stand_for_their_maps_and_paths_may_go_up(maps, tmp_path, monkeypatch):
+    for path in maps:
+        path.with_suffix("").mkdir()
+        write_map(path.with_suffix("") / "confidence.tif", BEFORE + 90)
+        path.rename(path.with_suffix("") / "map.tif")
+    zones = write_shapes(tmp_path / "z.gpkg", [box(0, 0, 90, 10)], name=["north"])
+    monkeypatch.chdir(tmp_path / "a")
+    text = cubemap("change", ".", "../b", "-o", "../c", "--zones", zones, "--zone-column", "name")
+    assert ["north", "forest", "maize", "-", "1.00"] in map(str.split, text.stdout.splitlines())
+    assert pd.read_csv(tmp_path / "c/change.csv")["mapped_ha"][:3].tolist() == [50, 10, 35]

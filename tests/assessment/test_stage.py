@@ -11,10 +11,12 @@ from cubemap.cube.layers import Versions, open_layer
 from cubemap.errors import CubemapError
 from cubemap.grid import Grid
 from cubemap.job.assessment import ReferenceFile, ZoneFile
+from cubemap.job.labels import LabelFile
 from cubemap.runtime.cluster import Cluster
 from cubemap.runtime.runner import Runner
 from cubemap.runtime.storage import Folder
-from tests.assessment.simulated import CRS, TRANSFORM, box, point
+from cubemap.samples.labels import read_labels
+from tests.assessment.simulated import CRS, TRANSFORM, box, point, write_map
 
 NAMES = ("maize", "rice")
 
@@ -129,3 +131,15 @@ def test_tiles_blocks_and_workers_do_not_change_the_answer(local, runner, tmp_pa
     monkeypatch.setattr(tally, "BLOCK", 256)
     monkeypatch.setattr(stage, "_BLOCKS_WORTH_WORKERS", 0)
     assert assess_map(runner, given, stored(runner, values, tile=64), None, None) == whole
+
+
+def test_units_on_a_label_raster_are_training_labels_too(local, tmp_path):
+    mask = np.full((300, 300), 255, np.uint8)
+    mask[260:265, :10], mask[:10, 260:] = 0, 1
+    path = write_map(tmp_path / "mask.tif", mask, nodata=255)
+    final = stored(local, halves())
+    masks = read_labels(LabelFile(path=str(path))).on(final.classes.grid)
+    places = [(9, 264), (260, 9), (10, 264), (259, 9), (-9, -9)]
+    given = checks(tmp_path, [("maize", point(*place)) for place in places])
+    accuracy = assess_map(local, given, final, None, None, masks)["accuracy"]
+    assert (accuracy["units"]["training"], accuracy["matrix"]) == (2, [[1, 0], [1, 0]])
