@@ -19,6 +19,12 @@ from cubemap.sensors import BAND_NAMES, IMAGE, OPTICAL, POLARISATIONS, RADAR, SC
 _GRD = re.compile(r"s1[a-d]-[ie]w-grd-", re.IGNORECASE)
 
 
+class ClassFiles(Source):
+    """Rasters of class numbers. Unlike imagery, they may have a palette."""
+
+    sensor: Sensor | None = IMAGE
+
+
 def sensor_of_files(source: Source, hrefs: list[str]) -> Sensor:
     """The job's, or else the one whose bands the files are named after, with their dates."""
     if source.sensor:
@@ -44,7 +50,9 @@ def list_image_files(
     if pattern := source.date_pattern:
         names = [Name(href=href, scene=href, time=date_in(href, pattern)) for href in hrefs]
         times = {name.href: name.time for name in _in_period(names, pattern, filters)}
-    listings, sidecars = list_images(times, access, source.crs, filters.notes)
+    listings, sidecars = list_images(
+        times, access, source.crs, filters.notes, of_classes=isinstance(source, ClassFiles)
+    )
     on_top = {(listing.time, listing.footprint.wkb): listing.id for listing in reversed(listings)}
     if hidden := {listing.id for listing in listings} - set(on_top.values()):
         filters.notes.warn(

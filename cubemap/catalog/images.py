@@ -16,13 +16,18 @@ _RESERVED = {"time", "y", "x", "spatial_ref", "orbit"}
 
 
 def list_images(
-    times: Mapping[str, datetime | None], access: Access, crs: str | None, notes: Notes
+    times: Mapping[str, datetime | None],
+    access: Access,
+    crs: str | None,
+    notes: Notes,
+    *,
+    of_classes: bool = False,
 ) -> tuple[list[Listing], bool]:
     """A listing for each readable file of `times`, and whether any file has sidecars."""
     headers = usable_headers(list(times), access, crs, notes)
     versions, listings = read_versions(headers, access), []
     for href, header in headers.items():
-        if "palette" in header.colours:
+        if "palette" in header.colours and not of_classes:
             raise notes.error(
                 f"{href} holds a palette's numbers, not colours. Convert it with "
                 "gdal_translate -expand rgb."

@@ -34,6 +34,10 @@ def fits_degrees(shapes: Any, either_order: bool = False) -> bool:
 def with_crs(series: GeoSeries, file: VectorFile) -> GeoSeries:
     """The shapes with the CRS that their file states or was given, if it fits them."""
     stated, given, shapes = series.crs, given_crs(file), series.to_numpy()
+    if not np.isfinite(shapely.get_coordinates(shapes)).all():
+        raise CubemapError(
+            f"{file.path} has a coordinate that is NaN or infinite. Correct or remove its feature."
+        )
     # GeoJSON claims degrees whatever it holds.
     in_metres = not fits_degrees(shapes, either_order=True)
     if stated and ("undefined" in stated.name.lower() or (stated.is_geographic and in_metres)):

@@ -1,5 +1,6 @@
 """What every section of a job file shares: strict keys, and paths that start at the file."""
 
+import os
 import posixpath
 import re
 from pathlib import Path
@@ -45,7 +46,8 @@ def locate(location: str, info: ValidationInfo) -> str:
     if is_url(str(folder)) and not location.startswith(("/", "~")):
         bucket = urlsplit(folder)
         return bucket._replace(path=posixpath.normpath(f"{bucket.path}/{location}")).geturl()
-    return str(Path(folder, Path(location).expanduser()).resolve())
+    # Unlike Path's methods, these take "~old/a.shp" and a loop of links as they are.
+    return os.path.realpath(Path(folder, os.path.expanduser(location)))  # noqa: PTH111
 
 
 def _year(found: re.Match[str], year: int | None) -> str:
@@ -55,7 +57,7 @@ def _year(found: re.Match[str], year: int | None) -> str:
 
 
 def must_exist(location: str) -> str:
-    if not is_url(location) and not Path(location).exists():
+    if not is_url(location) and not os.path.exists(location):  # noqa: PTH110
         raise ValueError(f"{location} does not exist. A relative path starts at the job file.")
     return location
 

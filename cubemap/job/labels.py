@@ -1,8 +1,8 @@
 """The labels that a model learns from."""
 
-from typing import Self
+from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from cubemap.job.fields import Location, VectorFile, Years, must_exist
 
@@ -14,6 +14,17 @@ class LabelFile(VectorFile):
     column: str | None = None
     years: Years = None
     classes: dict[int, str] = Field(default_factory=dict)
+
+    @field_validator("classes", mode="wrap")
+    @classmethod
+    def _check_classes(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> dict[int, str]:
+        classes = validate(given)
+        if len(classes) < len(given):
+            raise ValueError(f"a number is given twice among {list(given)}. Give each once.")
+        for number, name in classes.items():
+            if not name.strip():
+                raise ValueError(f"the name of {number} is empty. Give it one, or take it out.")
+        return classes
 
     @model_validator(mode="after")
     def _check_vectors(self) -> Self:

@@ -1,16 +1,29 @@
 """Read a job file."""
 
+import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML, SafeConstructor, ScalarNode, YAMLError
 
 from cubemap.errors import CubemapError
 from cubemap.job.fields import is_url
 from cubemap.job.schema import Job
 from cubemap.job.years import job_of_year
+
+_PADDED_NUMBER = re.compile(r"0\d+|\d+\.\d+0")
+
+
+class _Constructor(SafeConstructor):
+    """Keeps 01 and 1.10 as written, since they may be names. A key for a number takes them too."""
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        if isinstance(node, ScalarNode) and _PADDED_NUMBER.fullmatch(node.value):
+            return node.value
+        return super().construct_object(node, deep)
 
 
 def load_job(
@@ -50,17 +63,30 @@ def _read(job: str | Path | Mapping[str, Any]) -> tuple[str, str | Path, Any]:
         with storage_faults():
             text = Folder.at(folder).read(name)
     else:
-        path = Path(job).expanduser().absolute()
-        home, text = path.parent, path.read_bytes() if path.is_file() else None
+        path = Path(os.path.expanduser(job)).absolute()  # noqa: PTH111
+        home, text = path.parent, _read_local(path)
     if text is None:
         raise CubemapError(f"The job file {job} does not exist. Check the path.")
     return str(job), home, _parse(text, str(job))
 
 
-def _parse(text: bytes | str, origin: str) -> Any:
+def _read_local(path: Path) -> bytes | None:
     try:
-        return YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, ValueError) as error:
+        return path.read_bytes()
+    except (FileNotFoundError, ValueError):
+        return None
+    except OSError as error:
+        raise CubemapError(
+            f"The job file {path} cannot be read: {error.strerror}. Give a YAML file."
+        ) from None
+
+
+def _parse(text: bytes | str, origin: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
+    try:
+        return yaml.load(text)
+    except (YAMLError, ValueError, KeyError, RecursionError) as error:
         hint = "\nPut a path that holds {year} in quotes." if "{year" in str(error) else ""
         raise CubemapError(f"{origin} is not valid YAML: {error}{hint}") from None
 
@@ -80,6 +106,8 @@ def _describe(fault: Mapping[str, Any]) -> str:
         what = "this key is missing. Add it."
     elif fault["type"] in ("model_type", "dict_type"):
         what = f"{fault['input']!r} is not a mapping. Write {{key: value, ...}}."
+    elif fault["type"].startswith("date_"):
+        what = f"{fault['input']!r} is not a date. Write year-month-day, as in 2018-12-31."
     else:
         what = f"{fault['input']!r} is not allowed. {fault['msg']}."
     return f"  {where}: {what}" if where else f"  {what}"

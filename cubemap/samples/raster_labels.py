@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from rasterio.io import DatasetReader
 
 from cubemap.catalog.access import Access
+from cubemap.catalog.files import ClassFiles
 from cubemap.catalog.find import find_scenes
 from cubemap.catalog.scenes import Scene
 from cubemap.cube import radiometry
@@ -19,8 +20,8 @@ from cubemap.cube.mosaic import Mosaic
 from cubemap.errors import CubemapError
 from cubemap.grid import NO_CLASS, Grid, pixel_box
 from cubemap.inputs.class_rasters import read_class_names
+from cubemap.inputs.classes import class_key, unify_spellings
 from cubemap.job.labels import LabelFile
-from cubemap.job.sources import Source
 from cubemap.lonlat import from_lonlat
 from cubemap.runtime.fingerprints import fingerprint
 from cubemap.samples.labels import PIXEL_BUDGET, Draw, LabelPixels, check_classes
@@ -29,6 +30,8 @@ from cubemap.window import Window
 BLOCK = 1024
 GROUP = 32
 """The pixels drawn from a square of this many a side are held out together."""
+LARGEST_NUMBER = 2**24 - 1
+"""Pixels are read as float32, in which larger numbers run together."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,10 @@ class LabelRasters:
         footprints = [grid.to_pixels(from_lonlat(each.footprint, grid.crs)) for each in self.scenes]
         reader = _Reader(self, grid, np.array(footprints))
         counts: dict[float, int] = {}
+        conflicts = 0
         for block in reader.blocks(BLOCK):
             values = reader.numbers(block)
+            conflicts += reader.conflicts(block, values)
             for number, n in zip(*np.unique_counts(values[~np.isnan(values)]), strict=True):
                 counts[float(number)] = counts.get(float(number), 0) + int(n)
         names = self._names(sorted(counts))
@@ -60,8 +65,13 @@ class LabelRasters:
             f"labels.classes calls {number} '{name}', but no label in the region has that number, "
             f"so it is never mapped. If the files declare {number} as nodata, unset that."
             for number, name in self.file.classes.items()
-            if name not in classes
+            if class_key(name) not in map(class_key, classes)
         )
+        if conflicts:
+            warnings += (
+                f"The files of {self.file.path} overlap, and conflict on {conflicts:,} pixels. "
+                "There the first file in order of name counts.",
+            )
         count = sum(counts[number] for number in names)
         return RasterLabels(reader, classes, indices, count, warnings)
 
@@ -72,18 +82,39 @@ class LabelRasters:
                 f"{self.file.path} holds {fractional[0]:g}, and labels must be whole numbers. "
                 "If the file was resampled, resample it again by nearest neighbour."
             )
-        href = self.scenes[0].assets[self.band].href
-        given = self.access.read(href, read_class_names) | self.file.classes
+        if abs(largest := max(numbers, key=abs, default=0)) > LARGEST_NUMBER:
+            raise CubemapError(
+                f"{self.file.path} holds a number of about {largest:.3g}, and class numbers end "
+                f"at {LARGEST_NUMBER:,}. Number the classes from 1, or declare it as nodata."
+            )
+        given = self._stated_names() | self.file.classes
         is_binary_mask = numbers == [0, NO_CLASS]
-        return {
+        names = {
             number: given.get(number, str(number))
             for number in map(int, numbers)
             if number != NO_CLASS or number in given or is_binary_mask
         }
+        spelt = zip(names, unify_spellings(names.values()), strict=True)
+        return {number: name or str(number) for number, name in spelt}
+
+    def _stated_names(self) -> dict[int, str]:
+        """The names in all of the files, which must agree."""
+        names: dict[int, str] = {}
+        for scene in self.scenes:
+            href = scene.assets[self.band].href
+            for number, name in self.access.read(href, read_class_names).items():
+                earlier = names.setdefault(number, name)
+                if class_key(name) != class_key(earlier) and number not in self.file.classes:
+                    raise CubemapError(
+                        f"{href} calls {number} '{name}', and an earlier file calls it "
+                        f"'{earlier}'. Number the classes alike in all label rasters."
+                    )
+        return names
 
 
 def read_label_rasters(file: LabelFile) -> LabelRasters:
-    inventory = find_scenes("labels", Source(files=(file.path,)), None, None, None)
+    source = ClassFiles(files=(file.path,), crs=file.crs)
+    inventory = find_scenes("labels", source, None, None, None)
     [scenes] = (each.scenes for each in inventory.passes)
     first = scenes[0].assets[inventory.bands[0]].href
     if (count := inventory.access.read(first, _band_count)) > 1:
@@ -105,7 +136,18 @@ class _Reader:
     footprints: NDArray[np.object_]
 
     def numbers(self, window: Window) -> radiometry.Values:
-        near = np.flatnonzero(shapely.intersects(self.footprints, pixel_box(window.padded(1))))
+        return self._read(self._near(window), window)
+
+    def conflicts(self, window: Window, numbers: radiometry.Values) -> int:
+        """How many of `numbers` would differ if the last file lay on top."""
+        if len(near := self._near(window)) < 2:
+            return 0
+        return int((np.abs(self._read(near[::-1], window) - numbers) > 0).sum())
+
+    def _near(self, window: Window) -> NDArray[np.intp]:
+        return np.flatnonzero(shapely.intersects(self.footprints, pixel_box(window.padded(1))))
+
+    def _read(self, near: NDArray[np.intp], window: Window) -> radiometry.Values:
         mosaic = Mosaic(self.grid.geobox, self.files.access, radiometry.numbers, average=False)
         [values] = mosaic.read([self.files.scenes[i] for i in near], [self.files.band], window)
         values[~self.grid.inside(window)] = np.nan

@@ -14,7 +14,7 @@ from shapely.geometry.base import BaseGeometry
 
 from cubemap.errors import CubemapError
 from cubemap.grid import NO_CLASS, Grid, burn, pixel_box
-from cubemap.inputs.classes import class_key, match_classes, sort_classes
+from cubemap.inputs.classes import class_key, match_classes, sort_classes, unify_spellings
 from cubemap.inputs.labelled import read_labelled
 from cubemap.inputs.placement import why_outside
 from cubemap.job.labels import LabelFile
@@ -56,7 +56,8 @@ class LabelVectors:
 def read_label_vectors(file: LabelFile, column: str) -> LabelVectors:
     labelled = read_labelled(file, column)
     renamed = {class_key(code): name for code, name in file.classes.items()}
-    names = [renamed.get(class_key(name), name) for name in labelled.frame["label"]]
+    given = (renamed.get(class_key(name), name) for name in labelled.frame["label"])
+    names = [name or "" for name in unify_spellings(given)]
     check_classes(tuple(set(names)), f"The labels in the column '{column}' of {file.path}")
     return LabelVectors(file.path, labelled.frame.geometry, names, labelled.empty)
 

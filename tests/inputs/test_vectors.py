@@ -133,6 +133,7 @@ def test_untidy_tables_give_the_same_points(tmp_path, text):
         (b"lon,lat,crop\n3,5,50,1,a\n", "Row 2 .* more cells"),
         (b"lon,lat,crop\n3,50,a\n3,north,a\n", "Row 3 .* 'north'"),
         (b"lon,lat,crop,crop\n3,50,a,b\n", "two columns named 'crop'"),
+        (b"wkt,crop\nPOINT (inf 50),a\n", "NaN or infinite"),
         (b"a,b,crop\n3,50,a\n", "longitude and latitude"),
         (b"lon,lat,crop\n3,50,\n", "None of the 1 rows"),
         (b"lon,lat,crop\n", "None of the 0 rows"),

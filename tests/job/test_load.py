@@ -45,6 +45,12 @@ def test_set_replaces_one_value_and_makes_sections(job):
         ("period.end=2017-01-01", "end 2017-01-01 is before start 2018-01-01"),
         ("period.end=2018-02-30", "not valid YAML"),
         ("period.end=20181231", "period.end: 20181231"),
+        ("period.end=31/12/2018", "not a date. Write year-month-day"),
+        ("labels={path: a.tif, classes: {1: a, '1': b}}", "a number is given twice"),
+        ("labels={path: a.tif, classes: {1: ' '}}", "the name of 1 is empty"),
+        ("output=!!bool maybe", "not valid YAML"),
+        pytest.param("region=" + "a" * 5000, "does not exist", id="long name"),
+        pytest.param("region=" + "- " * 1000, "not valid YAML", id="deep nesting"),
         ("region=[3, 51, 4, 50]", r"\[west, south, east, north\]"),
         ("grid.tile=0", "grid.tile: 0 is not allowed"),
         ("grid=10", "grid: 10 is not a mapping"),
@@ -60,3 +66,33 @@ def test_a_key_given_twice_is_an_error(job):
     job.write_text(JOB + "output: elsewhere\n", encoding="utf-8")
     with pytest.raises(CubemapError, match='duplicate key "output"'):
         load_job(job)
+
+
+def test_numbers_may_be_quoted_or_padded(job):
+    plain = "region: [3.5, 50, 4, 51]\ngrid: {resolution: 10.5, tile: 64, crs: 32631}\n"
+    quoted = "region: ['3.5', '50', 4, 51]\ngrid: {resolution: '10.5', tile: '64', crs: '32631'}\n"
+    padded = "region: [3.50, 50.00, 04, 51]\ngrid: {resolution: 10.50, tile: 064, crs: 32631}\n"
+    loaded = []
+    for text, degree in ((plain, "1"), (quoted, "'1'"), (padded, "01")):
+        job.write_text(JOB + text, encoding="utf-8")
+        loaded.append(load_job(job, [f"sources.s1.smooth.degree={degree}"]))
+    assert loaded[0] == loaded[1] == loaded[2]
+
+
+def test_class_names_stay_as_they_are_written(job):
+    classes = "{0: no, 1: yes, 2: off, 3: 01, 4: 1.10, 5: 1.1, 6: 玉米}"
+    job.write_text(f"{JOB}labels: {{path: a.tif, classes: {classes}}}", encoding="utf-8")
+    names = list(load_job(job).labels.classes.values())
+    assert names == ["no", "yes", "off", "01", "1.10", "1.1", "玉米"]
+
+
+def test_a_tilde_is_the_home_folder_or_else_part_of_a_name(job, monkeypatch):
+    monkeypatch.setenv("HOME", str(job.parent))
+    assert load_job("~/job.yaml", ["output=~/地图"]).output == str(job.parent / "地图")
+    assert load_job(job, ["output=~old maps"]).output == str(job.parent / "~old maps")
+
+
+def test_utf16_with_its_byte_order_mark_is_yaml_too(job):
+    expected = load_job(job)
+    job.write_text(JOB, encoding="utf-16")
+    assert load_job(job) == expected
