@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from cubemap.cube.encoding import decode, encode, is_missing
 from cubemap.cube.indices import compute_index
 from cubemap.cube.layout import STEPS_PER_CHUNK
-from cubemap.cube.points import by_tile, read_chunk
+from cubemap.cube.points import read_chunk
 from cubemap.cube.radiometry import to_decibels
 from cubemap.cube.series import Series
 from cubemap.job.sources import Source
@@ -85,18 +85,3 @@ class Corrected:
             values = {band.name: decode(inputs[band.name][step], band) for band in bands}
             planes[step] = encode(compute_index(name, values), self.observed.band(name))
         return planes
-
-
-def read_corrected(
-    observed: Series, prepared: Series, source: Source, band: str, rows: ArrayLike, cols: ArrayLike
-) -> NDArray[Any]:
-    """The (time, n) stored numbers from which these pixels of `prepared` were made."""
-    corrected = Corrected.of(observed, source, prepared.notes["orbit_levels"])
-    rows, cols = np.asarray(rows, np.int64), np.asarray(cols, np.int64)
-    stored = observed.band(band)
-    values = np.full((len(observed.times), len(rows)), stored.missing, stored.dtype)
-    for tile, members in by_tile(observed.grid, rows, cols):
-        [planes] = corrected.read([band], tile)
-        for step, plane in planes.items():
-            values[step, members] = plane[rows[members] - tile.row, cols[members] - tile.col]
-    return values

@@ -5,10 +5,8 @@ import xarray as xr
 from cubemap.cube.series import EPOCH, open_series
 from cubemap.errors import CubemapError
 from cubemap.job.sources import Source
-from cubemap.prepare.corrected import read_corrected
-from cubemap.prepare.regular import regularise
 from cubemap.prepare.stage import preparation, prepare_source
-from cubemap.sensors import IMAGE, OPTICAL, RADAR
+from cubemap.sensors import IMAGE, OPTICAL
 from tests.prepare.cubes import YEAR, new_runner, prepare, times_of, values_of, write_observed
 
 DAYS = np.arange(40) * 9 + 0.25
@@ -104,19 +102,6 @@ def test_a_radar_index_is_made_from_levelled_inputs(tmp_path):
     prepared = prepare(observed, bands=("VH_VV", "RVI"), smooth={"method": "linear"})
     np.testing.assert_allclose(values_of(prepared, "VH_VV"), -7, atol=0.011)
     np.testing.assert_allclose(values_of(prepared, "RVI"), 4 / (1 + 10**0.7), atol=0.002)
-
-
-def test_scattered_pixels_can_be_prepared_as_the_stage_does(tmp_path):
-    observed = write_observed(tmp_path, radar(), times_of(DAYS), orbits=ORBITS)
-    prepared = prepare(observed, speckle="refined-lee").series
-    source = Source(files=("unused.tif",), sensor=RADAR, speckle="refined-lee")
-    rows, cols = [0, 31, 32, 49], [69, 32, 5, 0]
-    for band in ("vv", "VH_VV"):
-        passes = read_corrected(observed.series, prepared, source, band, rows, cols)
-        np.testing.assert_array_equal(
-            regularise(passes, observed.series.times, source.smooth, YEAR),
-            prepared.read(band, prepared.grid.window)[:, rows, cols],
-        )
 
 
 def test_a_tile_that_no_pass_reaches_is_missing(tmp_path):
