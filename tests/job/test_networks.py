@@ -42,7 +42,7 @@ def test_new_content_of_a_weights_file_is_a_new_version(tmp_path):
 
 def test_without_the_extra_a_job_says_what_to_install(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(CubemapError, match=r"timm.*pip install 'cubemap\[deep\]'"):
+    with pytest.raises(CubemapError, match=r"timm.*cubemap\[deep\].*pip install"):
         cubemap.run(job_with(kind="unet") | {"output": str(tmp_path)})
 
 

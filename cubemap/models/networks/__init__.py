@@ -12,5 +12,6 @@ def check_installed() -> None:
     if absent := [name for name in LIBRARIES if find_spec(name) is None]:
         raise CubemapError(
             f"A network needs libraries that are not installed: {', '.join(absent)}. "
-            "Run pip install 'cubemap[deep]', or use model: {kind: forest}."
+            "They are the extra cubemap[deep]: run pip install '.[deep]' in cubemap's checkout, "
+            "or use model: {kind: forest}."
         )

@@ -2,12 +2,14 @@
 
 import json
 import os
+import secrets
 import sys
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # Or Ray would store one in the home folder.
 
 
 def main(job):
@@ -17,24 +19,22 @@ def main(job):
 
     import cubemap
 
-    def join_late():
-        while "TrainController" not in str(state.actors()):
-            time.sleep(0.2)
-        joined.append(cluster.add_node(num_cpus=1, num_gpus=1, object_store_memory=100 << 20))
-
     def nodes_of(name):
         actors = [each for each in state.actors().values() if name in each["ActorClassName"]]
         return sorted({each["Address"]["NodeID"] for each in actors})
 
     node.Node.start_api_server = lambda *_, **__: None  # It would ask which cloud it is on.
     head = {"num_cpus": 1, "include_dashboard": False, "object_store_memory": 100 << 20}
-    cluster, joined = Cluster(initialize_head=True, head_node_args=head), []
+    cluster = Cluster(initialize_head=True, head_node_args=head)
     try:
         ray.init(address=cluster.address, log_to_driver=False)
-        threading.Thread(target=join_late, daemon=True).start()
-        cubemap.run(job, until="classify")
+        running = ThreadPoolExecutor().submit(cubemap.run, job, until="classify")
+        while not (running.done() or nodes_of("TrainController")):
+            time.sleep(0.2)
+        joined = cluster.add_node(num_cpus=1, num_gpus=1, object_store_memory=100 << 20)
+        running.result()
         found = {"trainers": nodes_of("RayTrainWorker"), "classifiers": nodes_of("MapWorker")}
-        print(json.dumps(found | {"gpu_node": joined[0].node_id}))
+        print(json.dumps(found | {"gpu_node": joined.node_id}))
     finally:
         ray.shutdown()
         cluster.shutdown()
