@@ -36,7 +36,7 @@ class Augmentation:
         self, stored: NDArray[Any], labels: NDArray[np.uint8], random: np.random.Generator
     ) -> tuple[Values, Values, NDArray[np.uint8]]:
         """The patch under clouds, the same patch clear, and its labels."""
-        turns, step = random.integers(4), random.choice([1, -1])
+        turns, step = int(random.integers(4)), random.choice([1, -1])
         clear, labels = (
             np.rot90(each, turns, (-2, -1))[..., ::step].copy()
             for each in (as_float(stored), labels)

@@ -34,7 +34,7 @@ def _untrained(name: str, options: dict[str, Any], strides: list[int]) -> nn.Mod
         "Use a convolutional one, such as resnet18, resnet50 or efficientnet_b0."
     )
     try:
-        encoder = timm.create_model(name, **options)
+        encoder: Any = timm.create_model(name, **options)
     except (AssertionError, RuntimeError, TypeError) as error:
         raise CubemapError(fault) from error
     if encoder.feature_info.reduction() != strides:

@@ -41,7 +41,7 @@ def fast_classifier(segmenter: Segmenter, device: torch.device) -> Classifier:
 def own_device() -> torch.device:
     """A GPU if there is one. In a Ray worker, only one that Ray has given to it."""
     ray = sys.modules.get("ray")
-    is_allowed = not (ray and ray.is_initialized()) or ray.get_gpu_ids()  # type: ignore[union-attr]
+    is_allowed = not (ray and ray.is_initialized()) or ray.get_gpu_ids()
     return torch.device("cuda" if is_allowed and torch.cuda.is_available() else "cpu")
 
 

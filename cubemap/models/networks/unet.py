@@ -73,7 +73,7 @@ class _EdgeBranch(nn.Module):
         )
         self.head = nn.Conv2d(4 * width, 1, 1)
         # Boundaries are rare. Left to learn that first, this branch would drown the main loss.
-        self.head.bias.data.fill_(-3)
+        nn.init.constant_(self.head.get_parameter("bias"), -3)
 
     def forward(self, levels: list[Tensor]) -> Tensor:
         maps = [F.relu(conv(level)) for conv, level in zip(self.convs, levels, strict=True)]

@@ -65,7 +65,8 @@ def validate(
         tally.add(probabilities.argmax(0).astype(np.uint8), truth)
         rows, cols = np.nonzero(truth != NO_CLASS)
         loss -= float(np.log(probabilities[truth[rows, cols], rows, cols]).sum())
-    matrix, boundaries, loss = map(
-        sum, zip(*peers.gathered((*vars(tally).values(), loss)), strict=True)
+    matrices, boundaries, losses = zip(
+        *peers.gathered((tally.matrix, tally.boundaries, loss)), strict=True
     )
-    return Tally(matrix, boundaries).scores(names) | {"loss": loss / int(matrix.sum())}
+    whole = Tally(np.sum(matrices, axis=0), np.sum(boundaries, axis=0))
+    return whole.scores(names) | {"loss": sum(losses) / int(whole.matrix.sum())}
