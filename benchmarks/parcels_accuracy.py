@@ -25,8 +25,10 @@ from benchmarks.counties import FOLDER, County
 from benchmarks.whole_job import PARCELS
 from cubemap.demo.county import CRS, TRANSFORM
 from cubemap.runtime.cluster import Cluster
+from tests.scenes import read_band
 
 SIZE, LABELS = 512, 800
+SEGMENT_SIZES = (25, 100, 400)
 COUNTIES = [(101, 64), (102, 400), (103, 400), (104, 1600), (105, 6400)]
 """The seed, and a field's pixels."""
 PATCHWORKS = [
@@ -73,17 +75,25 @@ def write_patchwork(folder: Path, land: patchwork.Patchwork) -> County:
     return county
 
 
-def wrong_share(county: County, path: Path) -> float:
-    with rasterio.open(county.inputs / "truth.tif") as truth, rasterio.open(path) as mapped:
-        return float(np.mean(mapped.read(1) != truth.read(1, masked=True)))
+def wrong_share(county: County, classes: np.ndarray) -> float:
+    with rasterio.open(county.inputs / "truth.tif") as truth:
+        return float(np.mean(classes != truth.read(1, masked=True)))
+
+
+def ready_made_at_its_best(county: County, folder: Path) -> float:
+    """The peer gets the size of segment that suits the scene, judged by the truth."""
+    features, geobox = ready_made.build_cube(county.catalog, folder / "peer.zarr")
+    forest = ready_made.train(features, geobox, county.inputs / "labels.gpkg")
+    classes, _ = ready_made.predict(features, forest)
+    maps = (ready_made.vote(features, forest, classes, size) for size in SEGMENT_SIZES)
+    return min(wrong_share(county, each) for each in maps)
 
 
 def compare(name: str, county: County, folder: Path) -> bool:
-    ours, theirs = folder / "cubemap", folder / "peer"
-    parcels = cubemap.run(county.job, overrides=[*PARCELS, f"output={ours}"])["parcels"]
-    ready_made.run(county.catalog, county.inputs / "labels.gpkg", theirs, parcels=True)
-    maps = ours / "pixel_map.tif", ours / "map.tif", theirs / "map.tif"
-    pixel, parcel, peer = (wrong_share(county, each) for each in maps)
+    parcels = cubemap.run(county.job, overrides=[*PARCELS, f"output={folder}"])["parcels"]
+    maps = (read_band(folder / name) for name in ("pixel_map.tif", "map.tif"))
+    pixel, parcel = (wrong_share(county, each) for each in maps)
+    peer = ready_made_at_its_best(county, folder)
     cells = [name, parcels["segmentation"]["scale"], parcels["rule"]]
     cells += [f"{pixel:.2%}", f"{parcel:.2%}", f"{peer:.2%}", f"{parcel / peer:.2f}"]
     print(f"| {' | '.join(map(str, cells))} |", flush=True)

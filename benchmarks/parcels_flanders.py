@@ -2,7 +2,7 @@
 
     python -m benchmarks.parcels_flanders DATA
 
-DATA holds flanders-2019 and flanders-2018. The model learns from the first and maps both. It
+DATA holds flanders-2019 and flanders-2018. The model of each square maps both. It
 prints the share of the fields' pixels that are right, and draws in out/benchmarks/flanders.
 """
 
@@ -30,7 +30,9 @@ MONTHS = (13, 10)
 """The lengths of the seasons, which end with October."""
 
 
-def run(square: Path, year: int, bands: list[str], months: int, kind: str) -> tuple[Path, dict]:
+def run(
+    square: Path, year: int, trained: int, bands: list[str], months: int, kind: str
+) -> tuple[Path, dict]:
     catalog, fields = str(square / "items.json"), str(square / "fields.gpkg")
     start, output = np.datetime64(f"{year}-11") - months, FOLDER / "flanders"
     job = {
@@ -40,11 +42,11 @@ def run(square: Path, year: int, bands: list[str], months: int, kind: str) -> tu
             "s1": {"catalog": catalog, "collection": "sentinel-1-rtc", "bands": ["vv", "vh"]},
             "s2": {"catalog": catalog, "collection": "sentinel-2-l2a", "bands": bands},
         },
-        "model": {"path": str(output / "2019" / "model")},
+        "model": {"path": str(output / str(trained) / "model")},
         "parcels": {"path": fields} if kind == "supplied" else {"method": "multiresolution"},
         "output": str(output / str(year)),
     }
-    if year == 2019:
+    if year == trained:
         job |= {"labels": {"path": fields, "column": "crop"}, "model": {"kind": "forest"}}
     return output / str(year), cubemap.run(job)
 
@@ -87,22 +89,27 @@ def show(axes: Any, output: Path, fields_path: Path, classes: list[str]) -> list
     return right
 
 
-def main(data: Path) -> None:
+def main(
+    data: Path, directions: tuple[tuple[int, int], ...] = ((2019, 2018), (2018, 2019))
+) -> None:
     """Each cell gives the pixel map's accuracy, and then the parcel map's."""
-    print("| optical bands | months | parcels | rule | 2019, held out | 2019, trained on | 2018 |")
-    print("|---|---|---|---|---|---|---|")
-    for bands, months, kind in product(BANDS, MONTHS, ("segments", "supplied")):
+    print(
+        "| model | optical bands | months | parcels | rule | held out | trained on | other square |"
+    )
+    print("|---|---|---|---|---|---|---|---|")
+    for years, bands, months, kind in product(directions, BANDS, MONTHS, ("segments", "supplied")):
         figure, pairs = Figure((12, 8), layout="constrained"), []
-        for year, axes in zip((2019, 2018), figure.subplots(2, 3), strict=True):
+        for year, axes in zip(years, figure.subplots(2, 3), strict=True):
             square = data / f"flanders-{year}"
-            output, summary = run(square, year, bands, months, kind)
+            output, summary = run(square, year, years[0], bands, months, kind)
             pairs.append(show(axes, output, square / "fields.gpkg", summary["classes"]))
         rule, validation = summary["parcels"]["rule"], summary["parcels"]["validation"]
         pairs.insert(0, [summary["validation"]["overall"], validation[rule]])
-        cells = [" ".join(bands), str(months), kind, rule]
+        cells = [str(years[0]), " ".join(bands), str(months), kind, rule]
         print(f"| {' | '.join(cells + [f'{a:.1%}, {b:.1%}' for a, b in pairs])} |", flush=True)
         figure.savefig(
-            FOLDER / "flanders" / f"{kind}-{len(bands)}-bands-{months}-months.png", dpi=80
+            FOLDER / "flanders" / f"{years[0]}-{kind}-{len(bands)}-bands-{months}-months.png",
+            dpi=80,
         )
 
 

@@ -27,7 +27,8 @@ from sklearn.ensemble import RandomForestClassifier
 BANDS = ["vv", "vh"]
 CHUNK = 1024
 TREES = 500
-SEGMENT_PIXELS = 150
+SEGMENT_PIXELS = 25
+"""This and SLIC's other settings are about the most accurate on the default county."""
 
 
 def load_decibels(items: list[pystac.Item], **options) -> xr.Dataset:
@@ -78,9 +79,14 @@ def predict(features: da.Array, forest: RandomForestClassifier) -> np.ndarray:
     return whole.map_blocks(classify, chunks=(2, *whole.chunks[1:]), dtype="uint8").compute()
 
 
-def vote(features: da.Array, forest: RandomForestClassifier, classes: np.ndarray) -> np.ndarray:
+def vote(
+    features: da.Array,
+    forest: RandomForestClassifier,
+    classes: np.ndarray,
+    segment_pixels: int = SEGMENT_PIXELS,
+) -> np.ndarray:
     def vote_in_block(layers: np.ndarray, block: np.ndarray) -> np.ndarray:
-        segments = segment(layers)
+        segments = segment(layers, segment_pixels)
         n_classes = len(forest.classes_)
         pairs = (segments * n_classes + block).ravel()
         votes = np.bincount(pairs, minlength=(segments.max() + 1) * n_classes)
@@ -91,9 +97,9 @@ def vote(features: da.Array, forest: RandomForestClassifier, classes: np.ndarray
     return da.map_blocks(vote_in_block, layers, blocks, drop_axis=0, dtype="uint8").compute()
 
 
-def segment(layers: np.ndarray) -> np.ndarray:
-    count = max(layers[0].size // SEGMENT_PIXELS, 1)
-    return slic(layers, count, compactness=0.2, sigma=1, channel_axis=0, convert2lab=False)
+def segment(layers: np.ndarray, segment_pixels: int) -> np.ndarray:
+    count = max(layers[0].size // segment_pixels, 1)
+    return slic(layers, count, compactness=0.15, sigma=0.5, channel_axis=0, convert2lab=False)
 
 
 def run(catalog: Path, labels: Path, output: Path, *, parcels: bool) -> list[str]:

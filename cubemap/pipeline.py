@@ -93,7 +93,8 @@ def _stages(runner: Runner, inputs: Inputs, summary: dict[str, Any], until: str)
 
     with runner.stage("assess"):
         training = inputs.label_source.geometries if inputs.label_source else None
-        assessment = assess_map(runner, inputs.checks, final, pixels if parcels else None, training)
+        masks = inputs.labels if training is None else None
+        assessment = assess_map(runner, inputs.checks, final, pixels, training, masks)
         runner.warn(*assessment.pop("warnings"))
         summary |= assessment
     yield "assess"

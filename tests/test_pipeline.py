@@ -70,6 +70,12 @@ def test_the_map_and_its_summary_are_right(first):
     assert accuracy["classes"]["maize"]["producers"]["value"] == 1
 
 
+def test_a_reference_of_training_labels_alone_gives_a_map_and_no_accuracy(again):
+    summary = cubemap.run(again | {"reference": again["labels"]})
+    assert "accuracy" not in summary
+    assert any("can check the map" in warning for warning in summary["warnings"])
+
+
 def test_a_rerun_reuses_every_tile(again):
     summary = cubemap.run(again)
     assert tiles_done(summary, "cube", "prepare", "train", "classify") == [0, 0, 0, 0]

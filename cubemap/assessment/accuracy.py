@@ -43,6 +43,10 @@ class _Design:
     units: NDArray[np.bool_] | None = None
 
 
+class NothingToCheckError(CubemapError):
+    """Every unit of the reference is left out."""
+
+
 def zone_rows(placed: Placed, tally: Tally) -> dict[str, int]:
     """The tally's row for each zone, and for the land outside them all if there is any."""
     zones = placed.checks.zones
@@ -117,7 +121,7 @@ def _count_units(reference: Reference, placed: Placed, tally: Tally) -> dict[str
         reason = why_outside(reference.units.geometry, geobox.extent.geom, str(geobox.crs))
         raise CubemapError(f"All units of {reference.path} lie outside the map. {reason}")
     if not units["used"]:
-        raise CubemapError(
+        raise NothingToCheckError(
             f"No unit of {reference.path} can check the map: {_left_out(units)}. Give a reference "
             "on mapped land that the model did not learn from; `cubemap sample` draws one."
         )

@@ -42,7 +42,12 @@ def assess_map(
 
     `training` has the shapes that the model learnt from, and `masks` such labels as are rasters.
     """
-    from cubemap.assessment.accuracy import describe_accuracy, partly_mapped, zone_rows
+    from cubemap.assessment.accuracy import (
+        NothingToCheckError,
+        describe_accuracy,
+        partly_mapped,
+        zone_rows,
+    )
 
     placed = place(checks, final.classes.grid.geobox, training)
     if masks is not None:
@@ -58,11 +63,16 @@ def assess_map(
         },
         "warnings": checks.warnings + partly_mapped(placed, tally),
     }
-    if checks.reference:
+    if not checks.reference:
+        return summary
+    try:
         summary["accuracy"] = describe_accuracy(placed, tally, final.names)
-        summary["warnings"] += summary["accuracy"]["warnings"]
-        if pixels is not None and pixels is not final:
-            summary |= _pixel_vs_parcel(runner, placed, tally, pixels)
+    except NothingToCheckError as error:
+        summary["warnings"] += [str(error)]
+        return summary
+    summary["warnings"] += summary["accuracy"]["warnings"]
+    if pixels is not None and pixels is not final:
+        summary |= _pixel_vs_parcel(runner, placed, tally, pixels)
     return summary
 
 

@@ -134,5 +134,6 @@ def _content(file: Path) -> dict[str, Any]:
         raise ValueError(f"no provider is called '{name}'. {suggestion(name, PROVIDER_FILES)}")
     merged = _content(PROVIDER_FILES[name])
     for key, value in content.items():
-        merged[key] = merged.get(key, {}) | value if isinstance(value, dict) else value
+        old = merged.get(key)
+        merged[key] = old | value if isinstance(old, dict) and isinstance(value, dict) else value
     return merged

@@ -80,7 +80,7 @@ def load_model(path: str | Path | Folder) -> Model:
     """Open the `model` folder of a job's output. Nothing in it is run as code."""
     folder = path if isinstance(path, Folder) else Folder.at(str(path).removesuffix(f"/{CARD}"))
     try:
-        stored = folder.read_json(CARD)
+        stored = None if Path(str(folder)).is_file() else folder.read_json(CARD)
         if stored is None:
             raise CubemapError(
                 f"{folder} holds no {CARD}, so it is not a model. "

@@ -16,8 +16,8 @@ from cubemap.segment.segmenter import Segmenter
 SCALES = np.round(2 ** np.arange(1, 4.3, 0.25), 1)
 LEVEL = 1.5
 """The count has levelled off where it falls more slowly than the scale to this power."""
-MOST_VARIANCE = 1.5
-"""Inside segments, as a multiple of the noise's."""
+MOST_VARIANCE = 2.5
+"""Inside segments, as a multiple of the noise's. Real fields vary inside by more than noise."""
 
 
 def choose_scale(

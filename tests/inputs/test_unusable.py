@@ -19,7 +19,7 @@ VECTORS = ("gpkg", "shp", "zip", "geojson", "kml", "parquet", "csv", "xlsx")
 KINDS = [
     *(f"labels.{suffix}" for suffix in VECTORS),
     *("reference.csv", "zones.gpkg", "region.geojson", "imagery.tif", "masks.tif", "map.tif"),
-    *("job.yaml", "provider.yaml", "catalog.json", "card.json"),
+    *("job.yaml", "provider.yaml", "catalog.json", "card.json", "model.npz"),
 ]
 
 
@@ -45,6 +45,7 @@ def read(tmp_path_factory):
             "imagery": {"sources": {"a": {"files": path}}},
             "masks": {"labels": {"path": path}},
             "card": {"model": {"path": path}},
+            "model": {"model": {"path": path}},
             "provider": search,
             "catalog": search,
         }.get(file.stem, {file.stem: {"path": path, "column": "crop"}})
