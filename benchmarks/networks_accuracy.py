@@ -123,7 +123,7 @@ def run_smp(folder: Path, workers: int) -> Callable[[Any], np.ndarray]:
     torch.manual_seed(task.recipe.seed)
     classes, patch = len(task.classes), task.recipe.patch
     segmenter = Segmenter(Architecture(kind="unet", features=3, classes=classes, patch=patch))
-    segmenter.network = SmpUnet(f"tu-{task.recipe.encoder}", classes=classes)
+    segmenter.network = SmpUnet(f"tu-{task.recipe.encoder}", encoder_weights=True, classes=classes)
     training.fit_scaling(segmenter.scaling, task)
     history = trainer.fit_network(task, segmenter, torch.device("cpu"))
     (folder / "curves.json").write_text(json.dumps(history.curves))

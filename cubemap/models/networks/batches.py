@@ -37,10 +37,8 @@ class Augmentation:
     ) -> tuple[Values, Values, NDArray[np.uint8]]:
         """The patch under clouds, the same patch clear, and its labels."""
         turns, step = int(random.integers(4)), random.choice([1, -1])
-        clear, labels = (
-            np.rot90(each, turns, (-2, -1))[..., ::step].copy()
-            for each in (as_float(stored), labels)
-        )
+        clear = as_float(np.rot90(stored, turns, (1, 2))[..., ::step].copy())
+        labels = np.rot90(labels, turns)[..., ::step].copy()
         if self.colours:
             clear[list(self.colours)] *= self._gains(random)
         if random.random() < GAP_CHANCE:  # So that the edge of the data is nothing new.
