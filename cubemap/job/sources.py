@@ -75,9 +75,7 @@ def _listed(given: Any) -> Any:
 _Unsigned = PlainSerializer(unsigned, return_type=str)
 _OneOrMore = BeforeValidator(_listed, json_schema_input_type=str | list[str])
 Names = Annotated[tuple[str, ...], _OneOrMore, Field(min_length=1)]
-Files = Annotated[
-    tuple[Annotated[Location, _Unsigned], ...], _OneOrMore, Field(min_length=1)
-]
+Files = Annotated[tuple[Annotated[Location, _Unsigned], ...], _OneOrMore, Field(min_length=1)]
 
 
 class Source(Section):
