@@ -108,8 +108,15 @@ class Stepper:
         return {name: part.state_dict() for name, part in self._parts.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The state may be another kind of device's, with another layout and no loss scaling."""
         for name, part in self._parts.items():
-            part.load_state_dict(state[name])
+            if state[name]:
+                part.load_state_dict(state[name])
+        # A fused optimiser pairs a weight with its moments by their places in memory.
+        for weight, moments in self.optimiser.state.items():
+            for key, moment in moments.items():
+                if moment.ndim == 4:
+                    moments[key] = torch.empty_like(weight).copy_(moment)
 
     @property
     def _parts(self) -> dict[str, Any]:

@@ -38,6 +38,22 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
     torch.testing.assert_close(weights, expected, rtol=0, atol=0)
 
 
+def test_a_checkpoint_of_another_kind_of_device_resumes_alike():
+    """GPUs hold their moments channels last, and only old ones scale their losses."""
+    unbroken, resumed = (small_stepper(small_plan(), 2) for _ in range(2))
+    unbroken(*batch(0))
+    state = copy.deepcopy(unbroken.state_dict())
+    for moments in state["optimiser"]["state"].values():
+        for key, moment in moments.items():
+            if moment.ndim == 4:
+                moments[key] = moment.contiguous(memory_format=torch.channels_last)
+    resumed.scaler = torch.GradScaler("cpu")
+    resumed.load_state_dict(state)
+    for stepper in (unbroken, resumed):
+        stepper(*batch(1))
+    torch.testing.assert_close(resumed.state_dict()["learner"], unbroken.state_dict()["learner"])
+
+
 def test_training_stops_early_and_keeps_the_best_epoch(tmp_path):
     recipe, scores, seen = Recipe(epochs=9, patience=2), iter([0.2, 0.6, 0.5, 0.6, 0.9]), []
     stepper = small_stepper(small_plan(), 9)
