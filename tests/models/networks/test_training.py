@@ -5,18 +5,21 @@ from datetime import datetime, timedelta
 import geopandas
 import numpy as np
 import pytest
+import rasterio
 import shapely
 import torch
+from rasterio.features import geometry_mask
 
 import cubemap
 from cubemap.cube.series import open_series
 from cubemap.cube.stack import Stack
+from cubemap.demo.county import write_county
 from cubemap.errors import CubemapError
 from cubemap.models.networks import trainer
 from cubemap.models.networks.predictor import load_classifier
 from cubemap.runtime.storage import Folder
 from tests.models.networks.small import ENCODER, stripes, stripes_job
-from tests.scenes import CRS, OPTICAL, RADAR, Catalog, north_up, power, write_raster
+from tests.scenes import CRS, OPTICAL, RADAR, Catalog, north_up, power, read_band, write_raster
 
 FROM_SCRATCH = {"encoder": ENCODER, "weights": "random"}
 
@@ -137,3 +140,24 @@ def test_dates_and_fusion_that_cannot_work_are_refused(sentinel_job, folder):
         cubemap.run(sentinel_job, overrides=["model.dates=[2020-03-13]"])
     with pytest.raises(CubemapError, match="mcanet needs one source of sentinel-2-l2a"):
         cubemap.run(stripes_job(folder, fusion="mcanet"))
+
+
+def test_a_network_learns_from_points_and_votes_in_parcels(tmp_path):
+    job = write_county(tmp_path, size=80, seed=4, optical=False, field_px=150, n_labels=200)
+    model = "model={kind: unet, width: 8, epochs: 4, batch_size: 4, learning_rate: 0.01}"
+    summary = cubemap.run(job, overrides=[model, "parcels={method: multiresolution}"], workers=1)
+    pixels, final, truth = (
+        read_band(tmp_path / name) for name in ("pixel_map.tif", "map.tif", "simulated/truth.tif")
+    )
+    assert cubemap.load_model(tmp_path / "model").card.training["recipe"]["patch"] > len(truth)
+    assert summary["parcels"]["rule"] == "vote"
+    assert np.mean(final == truth) > 0.5
+    with rasterio.open(tmp_path / "map.tif") as file:
+        transform = file.transform
+    parcels = geopandas.read_parquet(tmp_path / "parcels.parquet")
+    for shape, name in zip(parcels.geometry, parcels["class"], strict=True):
+        inside = geometry_mask([shape], final.shape, transform, invert=True)
+        winner, votes = summary["classes"].index(name), np.bincount(pixels[inside])
+        assert votes[winner] == votes.max()
+        assert np.all(final[inside] == winner)
+    assert parcels["pixels"].sum() == np.sum(pixels != 255)
