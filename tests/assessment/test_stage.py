@@ -8,7 +8,6 @@ from cubemap.assessment import stage, tally
 from cubemap.assessment.stage import assess_map, read_checks
 from cubemap.classify.maps import ClassMap
 from cubemap.cube.layers import Versions, open_layer
-from cubemap.errors import CubemapError
 from cubemap.grid import Grid
 from cubemap.job.assessment import ReferenceFile, ZoneFile
 from cubemap.job.labels import LabelFile
@@ -103,8 +102,11 @@ def test_units_that_cannot_check_the_map_are_counted_and_left_out(local, tmp_pat
 
 def test_a_reference_that_is_the_training_set_gives_no_accuracy(local, tmp_path):
     given = checks(tmp_path, [("maize", point(5, 5))])
-    with pytest.raises(CubemapError, match="1 are also training labels"):
-        assess_map(local, given, stored(local, halves()), None, given.reference.units.geometry)
+    summary = assess_map(
+        local, given, stored(local, halves()), None, given.reference.units.geometry
+    )
+    assert "accuracy" not in summary
+    assert "1 are also training labels" in summary["warnings"][-1]
 
 
 def test_mcnemar_compares_both_maps_on_the_same_units(local, tmp_path):
