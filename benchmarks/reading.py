@@ -7,6 +7,7 @@ import os
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import dask
@@ -20,7 +21,13 @@ import cubemap
 from benchmarks.counties import FOLDER, County
 from benchmarks.ready_made import BANDS, load_decibels
 from benchmarks.report import Row, best_of
+from cubemap.cube.decibels import store_decibels
+from cubemap.cube.mosaic import Mosaic
+from cubemap.cube.radiometry import power
+from cubemap.demo.county import CRS
+from cubemap.job.load import load_job
 from cubemap.runtime.cluster import Cluster
+from cubemap.stages.preflight import read_inputs
 from tests.servers import FileServer
 
 EQUAL_AREA = "+proj=laea +lat_0=21 +lon_0=108 +datum=WGS84"
@@ -50,10 +57,43 @@ def with_odc_stac(items: list[pystac.Item], folder: Path, crs: str | None) -> No
 
 
 def with_stackstac(items: list[pystac.Item], folder: Path, crs: str | None) -> None:
-    options = {"dtype": "float32", "fill_value": np.float32("nan"), "rescale": False}
-    epsg = items[0].ext.proj.epsg
-    cube = stackstac.stack(items, BANDS, epsg=epsg, resolution=10, chunksize=2048, **options)
-    store(10 * np.log10(cube.where(cube > 0)).to_dataset(name="backscatter"), folder)
+    store(stack_decibels(items), folder)
+
+
+def stack_decibels(items: list[pystac.Item], *, tuned: bool = True) -> xr.Dataset:
+    best = {
+        "dtype": "float32",
+        "fill_value": np.float32("nan"),
+        "rescale": False,
+        "chunksize": 2048,
+    }
+    epsg = int(CRS.removeprefix("EPSG:"))
+    for item in items:
+        item.properties["proj:epsg"] = epsg  # It knows only this older key.
+    cube = stackstac.stack(items, BANDS, epsg=epsg, resolution=10, **(best if tuned else {}))
+    return 10 * np.log10(cube.where(cube > 0)).to_dataset(name="backscatter")
+
+
+def read_alone(county: County) -> Iterator[Row]:
+    """Into memory as dB, on one core, with nothing stored."""
+    inputs = read_inputs(load_job(county.job), to_read=False)
+    plan, window = inputs.plans["s1"], inputs.grid.window
+    mosaic = Mosaic(inputs.grid.geobox, plan.inventory.access, power)
+
+    def read() -> None:
+        cube = np.empty((len(plan.passes), len(BANDS), *window.shape), np.int16)
+        for each, planes in zip(plan.passes, cube, strict=True):
+            for band, plane in zip(BANDS, planes, strict=True):
+                store_decibels(mosaic.read(each.scenes, [band], window)[0], 0.01, plane)
+
+    ours = best_of(read)
+    for name, load, bar in (
+        ("odc-stac", load_decibels, 1.5),
+        ("stackstac", stack_decibels, 3),
+        ("stackstac, with its defaults", partial(stack_decibels, tuned=False), 3),
+    ):
+        peer = best_of(lambda load=load: load(read_items(county)).compute(scheduler="sync"))
+        yield Row("Reading alone, local files, one core", name, ours, peer, bar)
 
 
 def store(cube: xr.Dataset, folder: Path) -> None:
@@ -82,6 +122,7 @@ def peer_seconds(*arguments, threads_a_core=(1,), **options) -> float:
 def measure() -> Iterator[Row]:
     county = County.simulate(2048)
     odc.stac.configure_rio(cloud_defaults=True)
+    yield from read_alone(county)
     with Cluster() as cluster, FileServer(county.inputs, latency_s=0.05) as server:
         cluster.start()
         ours = seconds(with_cubemap, county)

@@ -15,6 +15,7 @@ from rasterio.io import DatasetReader
 from cubemap.catalog.access import Access
 from cubemap.catalog.scenes import Asset, Scene
 from cubemap.cube import radiometry
+from cubemap.cube.decibels import store_decibels
 from cubemap.cube.encoding import decode, encode, is_missing
 from cubemap.cube.indices import compute_index
 from cubemap.cube.masks import unusable_optical
@@ -117,10 +118,12 @@ class BlockWriter:
         }
         mosaic = self._mosaic(measures[self.series.sensor]).read(scenes, bands, window)
         for name, values in zip(bands, mosaic, strict=True):
+            band = self.series.band(name)
+            if self.series.sensor == RADAR:
+                store_decibels(values, band.scale, out[name])
+                continue
             for row in range(0, window.height, 32):  # A few rows at a time stay in the CPU's cache.
-                rows = values[row : row + 32]
-                rows = radiometry.to_decibels(rows) if self.series.sensor == RADAR else rows
-                out[name][row : row + 32] = encode(rows, self.series.band(name))
+                out[name][row : row + 32] = encode(values[row : row + 32], band)
 
     def _unusable(self, scenes: list[Scene], window: Window) -> NDArray[np.bool_] | np.bool_:
         if self.series.sensor != OPTICAL:
