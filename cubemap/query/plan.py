@@ -26,7 +26,7 @@ from cubemap.lonlat import to_lonlat
 from cubemap.prepare.timeline import steps_of
 from cubemap.stages.preflight import Inputs
 
-# Round figures for one core of a laptop, or one connection.
+# For one core, rounded from the benchmarks. The rates of a connection and of a network are assumed.
 START_UP_S = 17
 READ_BYTES_PER_S = 165e6
 FETCH_BYTES_PER_S = 20e6
