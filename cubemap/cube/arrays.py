@@ -21,6 +21,7 @@ from cubemap.window import Window
 
 T = TypeVar("T")
 COMPRESSOR, LEVEL = "lz4", 5
+"""After a shuffle of bits, not bytes: LZ4 then skips the planes of noise and packs the others."""
 REQUESTS_AT_ONCE = 8
 
 blosc.use_threads = False  # Each worker has one CPU.
@@ -31,7 +32,7 @@ def create_array(folder: Folder, dtype: str, **layout: Any) -> None:
     from zarr.codecs import BloscCodec
 
     size = np.dtype(dtype).itemsize
-    codec = BloscCodec(cname=COMPRESSOR, clevel=LEVEL, shuffle="shuffle", typesize=size)  # type: ignore[arg-type]
+    codec = BloscCodec(cname=COMPRESSOR, clevel=LEVEL, shuffle="bitshuffle", typesize=size)  # type: ignore[arg-type]
     zarr.create_array(folder.zarr_store(), dtype=dtype, compressors=codec, **layout)
 
 
@@ -117,7 +118,7 @@ class Array:
             room = [(0, whole - size) for whole, size in zip(self.chunk, part.shape, strict=True)]
             part = np.pad(part, room, constant_values=self.fill)
         chunk = np.ascontiguousarray(part, self.fill.dtype)
-        self.folder.write(key, blosc.compress(chunk, COMPRESSOR.encode(), LEVEL, blosc.SHUFFLE))
+        self.folder.write(key, blosc.compress(chunk, COMPRESSOR.encode(), LEVEL, blosc.BITSHUFFLE))
 
     def key(self, number: int, square: Window) -> str:
         place = f"{square.row // self.chunk[1]}/{square.col // self.chunk[2]}"
