@@ -44,7 +44,7 @@ def _compare(case: Case) -> Row:
     samples, classes, tile = _simulate(case)
     fitted = RandomForestClassifier(case.trees, n_jobs=-1, random_state=0).fit(samples, classes)
     fitted.set_params(n_jobs=1)
-    forest = Forest.join([from_scikit_learn(tree, case.classes) for tree in fitted.estimators_])
+    forest = Forest.join([from_scikit_learn(tree.tree_) for tree in fitted.estimators_])
     # Each gets the layout that suits it, outside the timing.
     ours, theirs = np.ascontiguousarray(tile.T), tile.astype(np.float32)
     session = _onnx_session(fitted, theirs[:1])

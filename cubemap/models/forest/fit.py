@@ -1,18 +1,20 @@
 """Grow a random forest with scikit-learn.
 
-The trees are those of `RandomForestClassifier`, grown one by one: that skips its set-up for each
-tree, and holds only the compact form of those that are done.
+The trees are those of `RandomForestClassifier`, grown one by one by scikit-learn's builder. Its
+estimators check their input anew for each tree, under the GIL, for as long as a small tree takes.
 """
 
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
-import sklearn
 from numpy.typing import NDArray
-from sklearn.tree import DecisionTreeClassifier
+from sklearn.tree._criterion import Gini
+from sklearn.tree._splitter import BestSplitter
+from sklearn.tree._tree import DepthFirstTreeBuilder, Tree
 
 from cubemap.models.forest.trees import Forest
 
@@ -61,27 +63,39 @@ class Bagging:
         self.values = np.ascontiguousarray(values, np.float32)
         self.classes, self.n_classes = np.asarray(classes, np.int64), n_classes
         self.chances = None if weights is None else weights / np.sum(weights, dtype=np.float64)
-        self.has_gaps = not np.isfinite(self.values).all()
+        self._columns = np.asfortranarray(self.values)  # A split sorts one feature at a time.
+        self._targets = self.classes.astype(np.float64).reshape(-1, 1)
+        gaps = np.isnan(self.values).any(axis=0)
+        self._gaps = gaps if gaps.any() else None
 
     def grow(self, seed: int) -> tuple[Forest, NDArray[np.int64]]:
         """One tree, and the number of times that it drew each sample."""
-        n = len(self.values)
-        draws = np.bincount(np.random.RandomState(seed).choice(n, n, p=self.chances), minlength=n)
-        tree = DecisionTreeClassifier(max_features="sqrt", random_state=seed)
-        with sklearn.config_context(skip_parameter_validation=True):
-            # Only its check of the input tells scikit-learn that values are missing.
-            tree.fit(self.values, self.classes, draws, check_input=self.has_gaps)
-        return from_scikit_learn(tree, self.n_classes), draws
+        (n, n_features), classes = self.values.shape, np.array([self.n_classes], np.intp)
+        random = np.random.RandomState(seed)
+        draws = np.bincount(random.choice(n, n, p=self.chances), minlength=n)
+        random.seed(seed)
+        leaves = {"min_samples_leaf": 1, "min_weight_leaf": 0}
+        splitter = BestSplitter(
+            Gini(1, classes),
+            max_features=math.isqrt(n_features),
+            random_state=random,
+            monotonic_cst=None,
+            **leaves,
+        )
+        builder = DepthFirstTreeBuilder(
+            splitter, min_samples_split=2, max_depth=n, min_impurity_decrease=0, **leaves
+        )
+        tree = Tree(n_features, classes, 1)
+        builder.build(tree, self._columns, self._targets, draws.astype(np.float64), self._gaps)
+        return from_scikit_learn(tree), draws
 
 
-def from_scikit_learn(fitted: DecisionTreeClassifier, n_classes: int) -> Forest:
+def from_scikit_learn(tree: Tree) -> Forest:
     """A forest of one tree, with its splits in the order in which the kernel meets them."""
-    tree = fitted.tree_
     is_leaf = tree.children_left < 0
     by_depth = np.argsort(tree.compute_node_depths(), kind="stable")
     splits = by_depth[~is_leaf[by_depth]]
-    shares = np.zeros((np.count_nonzero(is_leaf), n_classes))
-    shares[:, fitted.classes_.astype(int)] = tree.value[is_leaf, 0]
+    shares, n_classes = tree.value[is_leaf, 0], tree.max_n_classes
     is_mixed = np.count_nonzero(shares, axis=1) > 1
     names = np.empty(tree.node_count, np.int32)
     names[splits] = np.arange(len(splits))

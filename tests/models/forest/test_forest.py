@@ -27,8 +27,8 @@ def simulate(seed, n, n_features=6, n_classes=3, spread=300, gaps=0.0):
     return stored, classes
 
 
-def converted(oracle, n_classes):
-    return Forest.join([from_scikit_learn(tree, n_classes) for tree in oracle.estimators_])
+def converted(oracle):
+    return Forest.join([from_scikit_learn(tree.tree_) for tree in oracle.estimators_])
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,7 @@ def test_many_votes_and_their_ties_are_exact(trees):
     pixels, _ = simulate(3, 3000)
     expected = oracle.predict_proba(pixels).T
 
-    actual = converted(oracle, 3).probabilities(pixels.T)
+    actual = converted(oracle).probabilities(pixels.T)
 
     np.testing.assert_array_equal(actual, expected.astype(np.float32))
     assert ((expected == expected.max(axis=0)).sum(axis=0) > 1).any()
@@ -82,7 +82,7 @@ def test_deep_trees_on_floats_next_to_their_thresholds():
     edges = np.concatenate([np.nextafter(edges, -np.inf), edges, np.nextafter(edges, np.inf)])
     pixels = np.column_stack([edges, random.permutation(edges)])
 
-    actual = converted(oracle, 5).probabilities(pixels.T)
+    actual = converted(oracle).probabilities(pixels.T)
 
     assert oracle.estimators_[0].get_n_leaves() > 2000
     np.testing.assert_allclose(actual, oracle.predict_proba(pixels).T, atol=1e-7)

@@ -23,7 +23,7 @@ def test_one_tree_loses_what_shuffling_each_column_costs_scikit_learn(seed, gaps
         mixed_up = np.where(np.arange(4) == shuffled, values[donors], values)
         return accuracy_score(classes, oracle.predict(mixed_up), sample_weight=weights)
 
-    actual = decrease_in_accuracy(from_scikit_learn(oracle, 3), values, classes, weights, donors)
+    actual = decrease_in_accuracy(from_scikit_learn(oracle.tree_), values, classes, weights, donors)
     np.testing.assert_allclose(actual, [accuracy(-1) - accuracy(i) for i in range(4)], atol=1e-12)
 
 
