@@ -1,6 +1,7 @@
 """From the numbers in a file to what they measure, as float32 with NaN where missing."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -30,15 +31,13 @@ def numbers(dataset: DatasetReader, assets: Sequence[Asset], window: Window) -> 
     area = ((window.row, window.bottom), (window.col, window.right))
     raw = dataset.read(indexes, window=area)
     values = raw.astype(np.float32, copy=False)
-    fills = np.zeros(raw.shape, bool)
-    for band, fill, asset in zip(raw, fills, assets, strict=True):
-        for nodata in {dataset.nodatavals[asset.index - 1], asset.nodata} - {None}:
-            fill |= band == nodata
+    fills = [_is_fill(band, dataset, asset) for band, asset in zip(raw, assets, strict=True)]
     if raw.dtype == np.uint8:
         # In a photograph, one channel at 0 or 255 is a colour. All of them are nodata.
-        fills = np.broadcast_to(fills.all(axis=0), raw.shape)
-    if fills.any():
-        values[fills] = np.nan
+        fills = [reduce(np.logical_and, fills)] * len(fills)
+    for band, fill in zip(values, fills, strict=True):
+        if fill.any():
+            np.putmask(band, fill, np.nan)
     if (hidden := _hidden(dataset, indexes, area)) is not None:
         values[:, hidden] = np.nan
     return values
@@ -63,14 +62,13 @@ def power(dataset: DatasetReader, assets: Sequence[Asset], window: Window) -> Va
         values *= np.float32(np.log(10) / 10)
         return np.exp(values, out=values)
     if not np.fmin.reduce(values, axis=None) > 0:
-        values[values <= 0] = np.nan
+        np.putmask(values, values <= 0, np.nan)
     return values
 
 
-def to_decibels(linear: Values) -> Values:
-    np.log(linear, out=linear)  # NumPy vectorises log on more CPUs than log10.
-    linear *= np.float32(10 / np.log(10))
-    return linear
+def _is_fill(band: NDArray[Any], dataset: DatasetReader, asset: Asset) -> Any:
+    declared = {dataset.nodatavals[asset.index - 1], asset.nodata} - {None}
+    return reduce(np.logical_or, [band == nodata for nodata in declared] or [np.False_])
 
 
 def _hidden(dataset: DatasetReader, indexes: list[int], area: Any) -> NDArray[np.bool_] | None:

@@ -11,7 +11,6 @@ from cubemap.cube.encoding import decode, encode, is_missing
 from cubemap.cube.indices import compute_index
 from cubemap.cube.layout import STEPS_PER_CHUNK
 from cubemap.cube.points import read_chunk
-from cubemap.cube.radiometry import to_decibels
 from cubemap.cube.series import Series
 from cubemap.job.sources import Source
 from cubemap.prepare.levels import Levels
@@ -75,7 +74,9 @@ class Corrected:
         band = self.observed.band(name)
         decibels = decode(stored, band)
         if self.despeckle:
-            decibels = to_decibels(refined_lee(np.exp(decibels * np.float32(np.log(10) / 10))))
+            # NumPy vectorises exp and log on more CPUs than their forms in base 10.
+            power = refined_lee(np.exp(decibels * np.float32(np.log(10) / 10)))
+            decibels = np.log(power, out=power) * np.float32(10 / np.log(10))
         return encode(decibels - np.float32(level), band)
 
     def _index(self, name: str, inputs: dict[str, Planes]) -> Planes:
