@@ -47,7 +47,7 @@ class Cluster:
         if workers is not None and workers < 1:
             raise CubemapError(f"workers is {workers}. Ask for at least 1.")
         self.workers = workers
-        self._cleanup = ExitStack()
+        self._cleanup, self._is_private = ExitStack(), False
 
     def __enter__(self) -> Cluster:
         return self
@@ -86,7 +86,7 @@ class Cluster:
     @property
     def is_shared(self) -> bool:
         """Whether the job runs on a Ray that it did not start for itself."""
-        return _has_ray() or bool(os.environ.get("RAY_ADDRESS"))
+        return not self._is_private and (_has_ray() or bool(os.environ.get("RAY_ADDRESS")))
 
     def on_other_nodes(self, check: Callable[[], None]) -> None:
         """Call `check` on each node that has CPUs, but for this process's own."""
@@ -114,7 +114,7 @@ class Cluster:
     @property
     def expected_cpus(self) -> int:
         """`cpus`, without starting a private Ray just to ask."""
-        return self.cpus if self.is_shared else self.workers or os.cpu_count() or 1
+        return self.cpus if self.is_shared or _has_ray() else self.workers or os.cpu_count() or 1
 
     def _nodes(self) -> list[dict[str, Any]]:
         self.start()
@@ -146,6 +146,7 @@ class Cluster:
 
     def _start_private(self) -> None:
         """A Ray that listens on loopback, contacts no one and leaves no file behind."""
+        self._is_private = True
         token = {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}
         self._cleanup.enter_context(patch.dict(os.environ, _PRIVATE_RAY | token))
         scratch = tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)
