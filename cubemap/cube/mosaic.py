@@ -11,6 +11,7 @@ from rasterio.io import DatasetReader
 
 from cubemap.catalog.access import Access, ReadError
 from cubemap.catalog.scenes import Asset, Scene
+from cubemap.cube.canvas import Canvas
 from cubemap.cube.radiometry import Measure, Values, numbers
 from cubemap.cube.resampling import FileGrid, Placement, place
 from cubemap.errors import CubemapError
@@ -19,6 +20,9 @@ from cubemap.window import Window
 
 MOST_FILE_PIXELS = 6_000_000
 """Read at once. A coarse grid over fine files would otherwise need gigabytes."""
+
+Piece = tuple[Window, Values, Values | None]
+"""Where a file's values go, and what share of each pixel they lack, if any do."""
 
 
 class SceneError(CubemapError):
@@ -40,25 +44,20 @@ class Mosaic:
 
     def read(self, scenes: Sequence[Scene], bands: Sequence[str], window: Window) -> Values:
         """(band, y, x), NaN where no scene has a value. The first scene that has one wins."""
-        merged: Values | None = None
+        canvas = Canvas((len(bands), *window.shape))
         for scene in scenes:
-            if merged is not None and not np.isnan(merged).any():
+            if canvas.is_full:
                 break
-            for rows, target, values in self._pieces(scene, bands, window):
+            for rows, (target, values, lacking) in self._pieces(scene, bands, window):
                 if RADAR_MASK in scene.assets and RADAR_MASK not in bands:
                     classes = Mosaic(self.grid, self.access, numbers, average=False)
                     values[:, classes.read([scene], [RADAR_MASK], target)[0] != 0] = np.nan
-                if merged is None and values.shape == (len(bands), *window.shape):
-                    merged = values
-                    continue
-                merged = _blank(bands, window) if merged is None else merged
-                part = merged[(rows, *target.within(window))]
-                np.copyto(part, values, where=np.isnan(part))
-        return _blank(bands, window) if merged is None else merged
+                canvas.add((rows, *target.within(window)), values, lacking)
+        return canvas.values
 
     def _pieces(
         self, scene: Scene, bands: Sequence[str], window: Window
-    ) -> Iterator[tuple[slice, Window, Values]]:
+    ) -> Iterator[tuple[slice, Piece]]:
         first = 0
         assets = [scene.assets[band] for band in bands]
         for href, group in groupby(assets, lambda asset: asset.href):
@@ -67,21 +66,17 @@ class Mosaic:
                 pieces = self.access.read(href, partial(self._read_file, scene, in_file, window))
             except ReadError as error:
                 raise SceneError(scene.id, str(error)) from None
-            for target, values in pieces:
-                yield slice(first, first + len(in_file)), target, values
+            yield from ((slice(first, first + len(in_file)), piece) for piece in pieces)
             first += len(in_file)
 
     def _read_file(
         self, scene: Scene, assets: list[Asset], window: Window, dataset: DatasetReader
-    ) -> list[tuple[Window, Values]]:
+    ) -> list[Piece]:
         pieces = []
         file = file_grid(dataset, assets[0].href, scene.crs)
         for placement in _placements(file, self.grid, window):
             values = self.measure(dataset, assets, placement.source)
-            if placement.mesh is not None:
-                placed = [placement.apply(band, average=self.average) for band in values]
-                values = placed[0][None] if len(placed) == 1 else np.stack(placed)
-            pieces.append((placement.target, values))
+            pieces.append((placement.target, *placement.apply(values, average=self.average)))
         return pieces
 
 
@@ -94,10 +89,6 @@ def file_grid(dataset: DatasetReader, href: str, listed_crs: str | None) -> File
             "Georeference it first; for Sentinel-1, use RTC and not GRD."
         )
     return FileGrid(crs, dataset.transform, dataset.shape)
-
-
-def _blank(bands: Sequence[str], window: Window) -> Values:
-    return np.full((len(bands), *window.shape), np.nan, np.float32)
 
 
 def _placements(file: FileGrid, grid: GeoBox, window: Window) -> Iterator[Placement]:

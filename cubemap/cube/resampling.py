@@ -24,8 +24,12 @@ from cubemap.window import Window
 MESH_STEP = 32
 AVERAGE_ABOVE = 1.1
 """A grid pixel that spans more file pixels than this along an axis is their average."""
+WHOLE = 0.999
+"""An average over this share of its pixel lacks nothing."""
 TIE = 1e-6
 """In file pixels. A centre on the edge between two pixels falls in the later one."""
+
+Values = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -49,22 +53,22 @@ class Placement:
     source: Window
     mesh: NDArray[np.float64] | None
 
-    def apply(self, values: NDArray[np.float32], *, average: bool) -> NDArray[np.float32]:
-        """The (y, x) values of `source` on `target`. NaN is missing, and counts in no average."""
+    def apply(self, values: Values, *, average: bool) -> tuple[Values, Values | None]:
+        """The (band, y, x) values of `source` on `target`. NaN counts in no average.
+
+        If any average lacks a part of its pixel, the share that each lacks comes too.
+        """
         if self.mesh is None:
-            return values
-        placed = np.empty(self.target.shape, np.float32)
-        _resample(
-            values,
-            self.source.row,
-            self.source.col,
-            self.mesh,
-            self.target.row % MESH_STEP,
-            self.target.col % MESH_STEP,
-            average,
-            placed,
-        )
-        return placed
+            return values, None
+        placed = np.empty((len(values), *self.target.shape), np.float32)
+        lacking = np.zeros(placed.shape, np.float32)
+        corner = self.source.row, self.source.col
+        first = self.target.row % MESH_STEP, self.target.col % MESH_STEP
+        are_whole = [
+            _resample(band, *corner, self.mesh, *first, average, *out)
+            for band, *out in zip(values, placed, lacking, strict=True)
+        ]
+        return placed, None if all(are_whole) else lacking
 
 
 def place(file: FileGrid, grid: GeoBox, window: Window) -> Placement | None:
@@ -78,8 +82,13 @@ def place(file: FileGrid, grid: GeoBox, window: Window) -> Placement | None:
         source = Window(target.row + row, target.col + col, *target.shape)
         return None if target.is_empty else Placement(target, source, None)
     mesh = _mesh_in_file(file, grid_crs, grid.transform, window)
-    source = _span(mesh) & file.window
-    return None if source.is_empty else Placement(window, source, mesh)
+    cells = _cells_near(mesh, file.shape)
+    mesh = mesh[:, cells.row : cells.bottom + 1, cells.col : cells.right + 1]
+    if cells.is_empty or (source := _span(mesh) & file.window).is_empty:
+        return None
+    row, col = window.row // MESH_STEP + cells.row, window.col // MESH_STEP + cells.col
+    target = Window(*(MESH_STEP * each for each in (row, col, *cells.shape))) & window
+    return Placement(target, source, np.ascontiguousarray(mesh))
 
 
 def _agree(first: Affine, second: Affine, size: int) -> bool:
@@ -127,9 +136,19 @@ def _mesh_in_file(
     return np.where(np.isfinite(mesh).all(axis=0), mesh, np.nan)
 
 
-def _span(mesh: NDArray[np.float64]) -> Window:
-    if np.isnan(mesh).all():
+def _cells_near(mesh: NDArray[np.float64], shape: tuple[int, int]) -> Window:
+    """The cells of the mesh that the file may reach: a small file need not fill a whole block."""
+    corners = np.stack([mesh[:, :-1, :-1], mesh[:, :-1, 1:], mesh[:, 1:, :-1], mesh[:, 1:, 1:]])
+    low, high = corners.min(axis=0), corners.max(axis=0)
+    spill = (high - low) / MESH_STEP + 1  # An average's box may jut out of its cell.
+    meets = ((high + spill >= 0) & (low - spill <= np.reshape(shape, (2, 1, 1)))).all(axis=0)
+    if not meets.any():
         return Window(0, 0, 0, 0)
+    rows, cols = (np.flatnonzero(meets.any(axis=axis)).tolist() for axis in (1, 0))
+    return Window(rows[0], cols[0], rows[-1] + 1 - rows[0], cols[-1] + 1 - cols[0])
+
+
+def _span(mesh: NDArray[np.float64]) -> Window:
     low, high = np.nanmin(mesh, axis=(1, 2)), np.nanmax(mesh, axis=(1, 2))
     row, col = map(math.floor, low)
     bottom, right = map(math.ceil, high)
@@ -138,16 +157,18 @@ def _span(mesh: NDArray[np.float64]) -> Window:
 
 @njit(cache=True, nogil=True)
 def _resample(
-    values: NDArray[np.float32],
+    values: Values,
     top: int,
     left: int,
     mesh: NDArray[np.float64],
     first_row: int,
     first_col: int,
     average: bool,
-    out: NDArray[np.float32],
-) -> None:
-    height, width = values.shape
+    out: Values,
+    lacking: Values,
+) -> bool:
+    """Whether every value stands for its whole pixel, so that `lacking` is untouched."""
+    (height, width), are_whole = values.shape, True
     for row in range(out.shape[0]):
         i, down = divmod(row + first_row, MESH_STEP)
         along = (down + 0.5) / MESH_STEP
@@ -162,12 +183,16 @@ def _resample(
             elif average and max(rows_spanned, cols_spanned) > AVERAGE_ABOVE:
                 for col in cols:
                     y, x = y0 + dy * (col - start), x0 + dx * (col - start)
-                    out[row, col] = _box_mean(values, top, left, y, x, rows_spanned, cols_spanned)
+                    mean, share = _box_mean(values, top, left, y, x, rows_spanned, cols_spanned)
+                    out[row, col] = mean
+                    if 0 < share < WHOLE:
+                        lacking[row, col], are_whole = 1 - share, False
             else:
                 for col in cols:
                     r = math.floor(y0 + dy * (col - start) + TIE) - top
                     c = math.floor(x0 + dx * (col - start) + TIE) - left
                     out[row, col] = values[r, c] if 0 <= r < height and 0 <= c < width else np.nan
+    return are_whole
 
 
 @njit(cache=True, nogil=True, inline="always")
@@ -184,9 +209,9 @@ def _across_cell(
 
 @njit(cache=True, nogil=True, inline="always")
 def _box_mean(
-    values: NDArray[np.float32], top: int, left: int, y: float, x: float, rows: float, cols: float
-) -> float:
-    """The mean over a box centred at (y, x), each pixel weighted by its area in the box."""
+    values: Values, top: int, left: int, y: float, x: float, rows: float, cols: float
+) -> tuple[float, float]:
+    """The mean over a box centred at (y, x), weighted by area, and the share that has values."""
     north, south, west, east = y - rows / 2, y + rows / 2, x - cols / 2, x + cols / 2
     first_col = max(math.floor(west + TIE), left)
     last_col = min(math.ceil(east - TIE), left + values.shape[1])
@@ -201,4 +226,4 @@ def _box_mean(
                 area = tall * (min(c + 1, east) - max(c, west))
                 total += area * value
                 weight += area
-    return total / weight if weight > 0 else np.nan
+    return (total / weight if weight > 0 else np.nan), weight / (rows * cols)

@@ -14,6 +14,7 @@ from pyproj import Transformer
 
 import cubemap
 from cubemap import CubemapError
+from cubemap.window import Window
 from tests.scenes import (
     CRS,
     OPTICAL,
@@ -88,6 +89,17 @@ def test_radar_is_averaged_in_linear_power(tmp_path, encode):
     cube = observe(tmp_path, catalog.source(RADAR, ["vv"]), grid={"resolution": 20})
     assert cube.vv.shape == (1, 8, 8)
     np.testing.assert_allclose(cube.vv, 10 * np.log10(0.055), atol=0.0051)
+
+
+@pytest.mark.parametrize("overlap", [0, 9])
+def test_a_coarse_pixel_on_the_edge_between_files_is_the_mean_of_all_its_ground(tmp_path, overlap):
+    whole = np.random.default_rng(0).random((1, 150, 150), np.float32)
+    for part in Window(0, 0, 150, 150).squares(47):
+        part = part.padded(overlap) & Window(0, 0, 150, 150)
+        place = north_up(10, *north_up() @ (part.col, part.row))
+        write_raster(tmp_path / f"files/{part.name}.tif", whole[:, *part.slices], place)
+    cube = observe(tmp_path, {"files": str(tmp_path / "files/*.tif")}, grid={"resolution": 30})
+    np.testing.assert_allclose(cube.b1[0], whole.reshape(50, 3, 50, 3).mean((1, 3)), atol=1e-6)
 
 
 def optical_catalog(folder, classes, **numbers):

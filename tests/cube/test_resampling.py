@@ -20,7 +20,7 @@ def resampled(file, grid, window=None, values=VALUES, average=True):
     out = np.full(window.shape, np.nan, np.float32)
     if placement := place(file, grid, window):
         source = np.ascontiguousarray(values[placement.source.slices])
-        out[placement.target.within(window)] = placement.apply(source, average=average)
+        out[placement.target.within(window)] = placement.apply(source[None], average=average)[0]
     return out
 
 
@@ -81,3 +81,10 @@ def test_a_window_equals_its_part_of_the_whole(resolution, crs, window):
     grid = grid_over(FILE, crs, resolution)
     whole = resampled(FILE, grid)
     np.testing.assert_array_equal(resampled(FILE, grid, window), whole[window.slices])
+
+
+def test_a_small_file_is_resampled_only_around_itself():
+    grid = grid_over(FILE, "EPSG:32632", 10).pad(900)
+    target = place(FILE, grid, Window(0, 0, *grid.shape)).target
+    assert max(target.shape) < 260
+    assert np.isfinite(resampled(FILE, grid)).sum() == pytest.approx(VALUES.size, rel=0.01)
