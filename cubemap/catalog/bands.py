@@ -12,14 +12,14 @@ from cubemap.sensors import (
     OPTICAL,
     POLARISATIONS,
     RADAR,
+    RADAR_MASK,
     REFLECTANCES,
     SCENE_CLASSES,
     Sensor,
     measured_bands,
 )
 
-LAYOVER_MASK = "mask"
-OFFERED = {RADAR: (*POLARISATIONS, LAYOVER_MASK), OPTICAL: (*REFLECTANCES, SCENE_CLASSES)}
+OFFERED = {RADAR: (*POLARISATIONS, RADAR_MASK), OPTICAL: (*REFLECTANCES, SCENE_CLASSES)}
 _DEFAULTS: dict[Sensor, list[tuple[str, ...]]] = {
     RADAR: [("vv", "vh"), ("hh", "hv")],
     OPTICAL: [("B02", "B03", "B04", "B08", "B11", "B12"), REFLECTANCES],

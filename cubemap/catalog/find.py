@@ -24,7 +24,7 @@ from cubemap.inputs.rasters import find_files
 from cubemap.job.period import Period
 from cubemap.job.sources import Source
 from cubemap.runtime.storage import Folder
-from cubemap.sensors import IMAGE, OPTICAL, RADAR, Sensor
+from cubemap.sensors import IMAGE, OPTICAL, RADAR, RADAR_MASK, Sensor
 from cubemap.urls import unsigned
 
 _SENSOR_OF_KEY = {"speckle": RADAR, "cloud_margin_m": OPTICAL, "subtract_offset": OPTICAL}
@@ -91,7 +91,7 @@ def find_scenes(
 
         listings = settle_offsets(listings, source.subtract_offset, access, memory, twins, notes)
     groups = group_passes(_some(listings, filters), sensor == RADAR)
-    passes = to_passes(groups, (*needed, banding.LAYOVER_MASK) if sensor == RADAR else needed)
+    passes = to_passes(groups, (*needed, RADAR_MASK) if sensor == RADAR else needed)
     report_gaps(passes, region, notes)
     return Inventory(
         sensor=sensor,

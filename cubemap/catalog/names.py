@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from posixpath import basename
 
 _OPERA = re.compile(
@@ -78,6 +79,7 @@ def date_in(href: str, pattern: str | None) -> datetime | None:
     return None
 
 
+@cache
 def _expression(form: str) -> str:
     digits = re.sub("%(.)", lambda code: rf"\d{{{_DIGITS.get(code[1], 2)}}}", re.escape(form))
     return rf"(?<!\d){digits}(?!\d)"

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from cubemap.cube.layers import Layer
 from cubemap.models.parcel_forest import ParcelForest
+from cubemap.runtime.pieces import read_arrays, write_arrays
 from cubemap.runtime.storage import Folder
 from cubemap.segment.means import Sums
-from cubemap.segment.outlines import Group, Shapes, read_arrays, read_shapes, write_arrays
+from cubemap.segment.outlines import Group, Shapes, read_shapes
 from cubemap.segment.runs import pixels_in
 from cubemap.segment.vote import count_votes, elect
 from cubemap.sensors import NO_CLASS

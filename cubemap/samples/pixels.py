@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +15,7 @@ from cubemap.cube.stack import Stack
 from cubemap.grid import Grid
 from cubemap.runtime.engines import Unit
 from cubemap.runtime.fingerprints import fingerprint
+from cubemap.runtime.pieces import read_arrays, write_arrays
 from cubemap.runtime.runner import Runner
 from cubemap.runtime.storage import Folder
 from cubemap.samples.labels import LabelPixels
@@ -42,13 +42,13 @@ def read_features(
     }
     tasks = ((tile, rows[each], cols[each]) for tile, each in members.items())
     units = [
-        Unit(task[0].name, fingerprint(versions.by_tile[task[0]], stack.features, task), task)
+        Unit(task[0].name, fingerprint(stack.features, task, versions.by_tile[task[0]]), task)
         for task in tasks
     ]
     runner.map(step, _Extractor(stack, folder), units)
     values = np.full((len(rows), len(stack.features)), np.nan, np.float32)
     for tile, each in members.items():
-        values[each] = as_float(np.load(io.BytesIO(folder.read(f"{tile.name}.npy") or b"")))
+        values[each] = as_float(*read_arrays(folder, tile.name))
     return values
 
 
@@ -59,9 +59,7 @@ class _Extractor:
 
     def __call__(self, task: tuple[Window, Indices, Indices]) -> None:
         tile, rows, cols = task
-        stored = io.BytesIO()
-        np.save(stored, self.stack.read_pixels(rows, cols).T)
-        self.folder.write(f"{tile.name}.npy", stored.getvalue())
+        write_arrays(self.folder, tile.name, [self.stack.read_pixels(rows, cols).T])
 
 
 def region_features(runner: Runner, stack: Stack, versions: Versions) -> NDArray[np.float32]:

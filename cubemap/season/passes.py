@@ -1,6 +1,5 @@
 """The passes of some pixels, and the features that they would have given on an earlier day."""
 
-import io
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
@@ -25,6 +24,7 @@ from cubemap.prepare.timeline import steps_of
 from cubemap.prepare.windows import days_since
 from cubemap.runtime.engines import Unit
 from cubemap.runtime.fingerprints import fingerprint
+from cubemap.runtime.pieces import read_arrays, write_arrays
 from cubemap.runtime.runner import Runner
 from cubemap.runtime.storage import Folder
 from cubemap.season.curves import Part
@@ -107,13 +107,12 @@ def read_passes(
     for tile, each in members.items():
         task = (tile, rows[each] - tile.row, cols[each] - tile.col)
         version = observed.versions.of(tile.padded(corrected.margin))
-        units.append(Unit(tile.name, fingerprint(version, corrected.despeckle, names, task), task))
+        units.append(Unit(tile.name, fingerprint(corrected.despeckle, names, task, version), task))
     runner.map(step, partial(_extract, corrected, names, runner.work / step), units)
 
     values = {name: _unobserved(series, name, len(rows)) for name in names}
     for tile, each in members.items():
-        stored = np.load(io.BytesIO((runner.work / step).read(f"{tile.name}.npz") or b""))
-        for name, of_tile in zip(names, stored.values(), strict=True):
+        for name, of_tile in zip(names, read_arrays(runner.work / step, tile.name), strict=True):
             values[name][:, each] = of_tile
     return Passes(
         series,
@@ -140,9 +139,7 @@ def _extract(
     for values, planes in zip(bands, corrected.read(names, tile), strict=True):
         for step, plane in planes.items():
             values[step] = plane[rows, cols]
-    content = io.BytesIO()
-    np.savez(content, *bands)
-    folder.write(f"{tile.name}.npz", content.getvalue())
+    write_arrays(folder, tile.name, bands)
 
 
 def _unobserved(series: Series, name: str, count: int) -> NDArray[Any]:

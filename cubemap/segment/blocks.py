@@ -19,18 +19,11 @@ from cubemap.cube.layers import Versions
 from cubemap.cube.stack import Stack
 from cubemap.runtime.engines import Unit
 from cubemap.runtime.fingerprints import fingerprint
+from cubemap.runtime.pieces import read_arrays, write_arrays
 from cubemap.runtime.runner import Runner
 from cubemap.runtime.storage import Folder
 from cubemap.segment.components import Projection
-from cubemap.segment.outlines import (
-    Group,
-    Outlines,
-    Shapes,
-    read_arrays,
-    read_shapes,
-    write_arrays,
-    write_shapes,
-)
+from cubemap.segment.outlines import Group, Outlines, Shapes, read_shapes, write_shapes
 from cubemap.segment.runs import PARCEL, ROW, START, pixels_in, runs_of_labels, sizes_of
 from cubemap.segment.segmenter import Segmenter
 from cubemap.sensors import MISSING

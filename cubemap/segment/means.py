@@ -13,9 +13,10 @@ from cubemap.cube.layers import Versions
 from cubemap.cube.stack import Stack
 from cubemap.runtime.engines import Unit
 from cubemap.runtime.fingerprints import fingerprint
+from cubemap.runtime.pieces import read_arrays, write_arrays
 from cubemap.runtime.runner import Runner
 from cubemap.runtime.storage import Folder
-from cubemap.segment.outlines import Group, Outlines, read_arrays, read_shapes, write_arrays
+from cubemap.segment.outlines import Group, Outlines, read_shapes
 from cubemap.segment.runs import PARCEL, Runs, clip
 from cubemap.sensors import MISSING
 from cubemap.window import Window

@@ -5,18 +5,17 @@ A parcel is whole in one group, whatever tiles it crosses. Groups are anchored t
 
 from __future__ import annotations
 
-import io
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cubemap.errors import CubemapError
 from cubemap.grid import Grid
 from cubemap.runtime.fingerprints import fingerprint
+from cubemap.runtime.pieces import read_arrays, write_arrays
 from cubemap.runtime.storage import Folder
 from cubemap.segment.runs import Runs, reach_of
 from cubemap.window import Window
@@ -79,24 +78,3 @@ def write_shapes(folder: Folder, name: str, shapes: Shapes) -> Group:
 
 def read_shapes(folder: Folder, group: Group) -> Shapes:
     return Shapes(*read_arrays(folder, group.name))
-
-
-def write_arrays(folder: Folder, name: str, arrays: Sequence[NDArray[Any]]) -> None:
-    content = io.BytesIO()
-    np.savez(content, *arrays)
-    folder.write(name, content.getvalue())
-
-
-def read_arrays(folder: Folder, name: str) -> list[NDArray[Any]]:
-    return list(np.load(io.BytesIO(read_piece(folder, name))).values())
-
-
-def read_piece(folder: Folder, name: str) -> bytes:
-    """A file that an earlier step has vouched for."""
-    content = folder.read(name)
-    if content is None:
-        raise CubemapError(
-            f"{folder}/{name} is gone, though the step that wrote it is marked as done. "
-            "Delete the output's .cubemap folder, and run the job again."
-        )
-    return content

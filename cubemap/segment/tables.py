@@ -7,8 +7,8 @@ import shapely
 from numpy.typing import NDArray
 
 from cubemap.ground import M2_PER_HA
+from cubemap.runtime.pieces import read_piece
 from cubemap.runtime.storage import Folder
-from cubemap.segment.outlines import read_piece
 
 BBOX = ("xmin", "ymin", "xmax", "ymax")
 
