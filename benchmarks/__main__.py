@@ -8,6 +8,10 @@ from benchmarks.report import header
 
 NAMES = (
     "whole_job",
+    "varied",
+    "scaling",
+    "growth",
+    "commands",
     "reading",
     "smoothing",
     "forest",

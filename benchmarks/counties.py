@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import geopandas
 import numpy as np
+import pystac
 import rasterio
+from rasterio.features import geometry_mask
 
 from cubemap.demo.county import write_county
 from cubemap.inputs.class_rasters import read_class_names
@@ -29,10 +32,23 @@ class County:
     def catalog(self) -> Path:
         return self.inputs / "catalog" / "catalog.json"
 
-    def accuracy(self, map_path: Path) -> float:
-        """The share of pixels that are right. Every map here sorts the same class names."""
+    @property
+    def labels(self) -> Path:
+        return self.inputs / "labels.gpkg"
+
+    def accuracy(self, map_path: Path, region: Path | None = None) -> float:
+        """The share of the region's pixels that are right. Every map sorts the same class names."""
+        shapes = geopandas.read_file(region or self.inputs / "region.gpkg").geometry
         with rasterio.open(self.inputs / "truth.tif") as truth, rasterio.open(map_path) as mapped:
             assert mapped.bounds == truth.bounds
             assert read_class_names(mapped) in ({}, read_class_names(truth))
-            expected = truth.read(1, masked=True)
-            return float(np.mean(mapped.read(1) == expected))
+            inside = geometry_mask(shapes, truth.shape, truth.transform, invert=True)
+            return float(np.mean((mapped.read(1) == truth.read(1))[inside]))
+
+    def items(self) -> list[pystac.Item]:
+        """Free of their catalog, with absolute paths."""
+        items = list(pystac.Catalog.from_file(self.catalog).get_items(recursive=True))
+        for item in items:
+            item.make_asset_hrefs_absolute()
+            item.clear_links()
+        return items

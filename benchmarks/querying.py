@@ -27,7 +27,7 @@ def measure(size: int = 2048) -> Iterator[Row]:
     output = job.parent / "queried"
     run = ["run", str(job), "--until", "prepare", "--set", f"output={output}"]
     subprocess.run([sys.executable, "-m", "cubemap", *run], check=True, capture_output=True)
-    points = _scatter(output)
+    points = scatter(output)
     extracted = cubemap.extract(output, points, bands="vv")["value"].to_numpy()
     selected = _select(output, points, None)["vv"].transpose("point", "time")
     np.testing.assert_allclose(extracted, selected.to_numpy().ravel(), atol=1e-4)
@@ -42,7 +42,7 @@ def measure(size: int = 2048) -> Iterator[Row]:
     yield Row("`open_cube`, whole process", "`xarray.open_zarr`", ours, peer, peer / 2, "under 2 s")
 
 
-def _scatter(output: Path) -> geopandas.GeoSeries:
+def scatter(output: Path) -> geopandas.GeoSeries:
     cube, random = cubemap.open_cube(output), np.random.default_rng(3)
     x, y = (random.uniform(cube[axis].min(), cube[axis].max(), POINTS) for axis in "xy")
     return geopandas.GeoSeries.from_xy(x, y, crs=cube.odc.crs.wkt)

@@ -14,6 +14,7 @@ import dask
 import numpy as np
 import odc.stac
 import pystac
+import rasterio
 import stackstac
 import xarray as xr
 
@@ -35,12 +36,9 @@ EQUAL_AREA = "+proj=laea +lat_0=21 +lon_0=108 +datum=WGS84"
 
 def read_items(county: County, url: str | None = None) -> list[pystac.Item]:
     """With `url`, each call gives new addresses, so that no reader finds them in its cache."""
-    items = list(pystac.Catalog.from_file(county.catalog).get_items(recursive=True))
-    for item in items:
-        item.make_asset_hrefs_absolute()
-        item.clear_links()
-        for asset in item.assets.values() if url else ():
-            asset.href = asset.href.replace(str(county.inputs), url) + f"?{uuid.uuid4().hex}"
+    items = county.items()
+    for asset in (asset for item in items for asset in item.assets.values()) if url else ():
+        asset.href = asset.href.replace(str(county.inputs), url) + f"?{uuid.uuid4().hex}"
     return items
 
 
@@ -56,8 +54,8 @@ def with_odc_stac(items: list[pystac.Item], folder: Path, crs: str | None) -> No
     store(load_decibels(items, **grid), folder)
 
 
-def with_stackstac(items: list[pystac.Item], folder: Path, crs: str | None) -> None:
-    store(stack_decibels(items), folder)
+def with_stackstac(items: list[pystac.Item], folder: Path, crs: None, tuned: bool = True) -> None:
+    store(stack_decibels(items, tuned=tuned), folder)
 
 
 def stack_decibels(items: list[pystac.Item], *, tuned: bool = True) -> xr.Dataset:
@@ -89,11 +87,19 @@ def read_alone(county: County) -> Iterator[Row]:
     ours = best_of(read)
     for name, load, bar in (
         ("odc-stac", load_decibels, 1.5),
-        ("stackstac", stack_decibels, 3),
+        ("stackstac, tuned", stack_decibels, 3),
         ("stackstac, with its defaults", partial(stack_decibels, tuned=False), 3),
     ):
         peer = best_of(lambda load=load: load(read_items(county)).compute(scheduler="sync"))
         yield Row("Reading alone, local files, one core", name, ours, peer, bar)
+    files = [asset.href for item in county.items() for asset in item.assets.values()]
+    yield Row("The same", "GDAL's decoding alone", ours, best_of(partial(decode, files)), None)
+
+
+def decode(files: list[str]) -> None:
+    for file in files:
+        with rasterio.open(file) as raster:
+            raster.read()
 
 
 def store(cube: xr.Dataset, folder: Path) -> None:
@@ -129,7 +135,9 @@ def measure() -> Iterator[Row]:
         yield Row(
             "Cube from local files", "odc-stac", ours, peer_seconds(with_odc_stac, county), 1.5
         )
-        yield Row("The same", "stackstac", ours, peer_seconds(with_stackstac, county), 3)
+        for name, tuned in (("stackstac, tuned", True), ("stackstac, with its defaults", False)):
+            peer = peer_seconds(partial(with_stackstac, tuned=tuned), county)
+            yield Row("The same", name, ours, peer, 3)
         yield Row(
             "Cube over HTTP, 50 ms a request",
             "odc-stac",

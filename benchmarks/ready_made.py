@@ -1,6 +1,6 @@
-"""The whole radar job from ready-made parts, with their best settings and all cores.
+"""The whole job from ready-made parts, with their best settings and all cores.
 
-    python -m benchmarks.ready_made CATALOG LABELS OUTPUT [--parcels]
+    python -m benchmarks.ready_made CATALOG LABELS OUTPUT [--parcels] [--help]
 
 odc-stac reads, Savitzky-Golay smooths, zarr stores, scikit-learn grows 500 trees and ONNX Runtime
 serves them. With parcels, SLIC segments the 12 most important layers and each segment votes.
@@ -8,25 +8,29 @@ serves them. With parcels, SLIC segments the 12 most important layers and each s
 
 import argparse
 import os
+from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 
+import dask
 import dask.array as da
 import geopandas
 import numpy as np
 import odc.stac
-import onnxruntime
 import pystac
 import xarray as xr
 from odc.geo.cog import write_cog
-from odc.geo.xr import wrap_xr
+from odc.geo.geobox import GeoBox
+from odc.geo.geom import Geometry
+from odc.geo.xr import rasterize, wrap_xr
 from scipy.signal import savgol_filter
 from skimage.segmentation import slic
-from skl2onnx import to_onnx
 from sklearn.ensemble import RandomForestClassifier
 
 BANDS = ["vv", "vh"]
 CHUNK = 1024
 TREES = 500
+NO_CLASS = 255
 SEGMENT_PIXELS = 25
 """This and SLIC's other settings are about the most accurate on the default county."""
 
@@ -40,17 +44,44 @@ def _positive(values: da.Array) -> da.Array:
     return da.where(values > 0, values, np.float32("nan"))
 
 
+def load_optical(items: list[pystac.Item], geobox: GeoBox) -> list[da.Array]:
+    """B11 and NDVI without clouds, times ten so that SLIC weighs them like dB."""
+    bands = ["B04", "B08", "B11", "SCL"]
+    cube = odc.stac.load(items, bands, chunks={"x": 2048, "y": 2048}, geobox=geobox)
+    red, nir, swir = (cube[band].data.astype("float32") - 1000 for band in bands[:3])
+    clear = (cube["SCL"].data == 4) | (cube["SCL"].data == 5)
+    layers = (swir / 1000, 10 * (nir - red) / (nir + red))
+    return [da.where(clear, layer, np.float32("nan")) for layer in layers]
+
+
+def fill_gaps(block: np.ndarray) -> np.ndarray:
+    """The last clear value, or else the next: far quicker than xarray's interpolate_na."""
+    filled = block.copy()
+    for series in (filled, filled[::-1]):
+        for before, now in pairwise(series):
+            np.copyto(now, before, where=np.isnan(now))
+    return filled
+
+
 def smooth(block: np.ndarray) -> np.ndarray:
     """Seven dates at 12 days span the same 80 days as the LOESS window."""
     return savgol_filter(block, 7, 2, axis=0, mode="nearest")
 
 
-def build_cube(catalog: Path, store: Path) -> tuple[da.Array, object]:
-    items = list(pystac.Catalog.from_file(catalog).get_items(recursive=True))
-    cube = load_decibels([item for item in items if "vv" in item.assets])
+def build_cube(
+    catalog: Path, store: Path, region: Geometry | None = None
+) -> tuple[da.Array, GeoBox]:
+    found = pystac.ItemCollection if catalog.name == "items.json" else pystac.Catalog
+    listed = found.from_file(str(catalog))
+    items = list(listed if found is pystac.ItemCollection else listed.get_items(recursive=True))
+    where = {"geobox": GeoBox.from_geopolygon(region, 10)} if region else {}
+    cube = load_decibels([item for item in items if "vv" in item.assets], **where)
     bands = [cube[band].data.rechunk((-1, CHUNK, CHUNK)) for band in BANDS]
+    if optical := [item for item in items if "SCL" in item.assets]:
+        for band in load_optical(optical, cube.odc.geobox):
+            bands.append(band.rechunk((-1, CHUNK, CHUNK)).map_blocks(fill_gaps, dtype="float32"))
     features = da.concatenate([band.map_blocks(smooth, dtype="float32") for band in bands])
-    features.to_zarr(str(store))
+    features.rechunk({0: features.chunksize[0]}).to_zarr(str(store))
     return da.from_zarr(str(store)), cube.odc.geobox
 
 
@@ -61,22 +92,41 @@ def train(features: da.Array, geobox, labels: Path) -> RandomForestClassifier:
     return RandomForestClassifier(TREES, n_jobs=-1, random_state=0).fit(samples, points["crop"])
 
 
-def predict(features: da.Array, forest: RandomForestClassifier) -> np.ndarray:
-    example = np.zeros((1, features.shape[0]), np.float32)
+def by_onnx(forest: RandomForestClassifier) -> Callable[[np.ndarray], np.ndarray]:
+    import onnxruntime
+    from skl2onnx import to_onnx
+
+    example = np.zeros((1, forest.n_features_in_), np.float32)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # Dask runs one block a core.
     graph = to_onnx(forest, example, options={"zipmap": False}).SerializeToString()
     session = onnxruntime.InferenceSession(graph, options)
+    return lambda pixels: session.run(["probabilities"], {"X": pixels})[0]
 
-    def classify(block: np.ndarray) -> np.ndarray:
-        pixels = np.ascontiguousarray(block.reshape(len(block), -1).T)
-        batches = np.array_split(pixels, max(len(pixels) // 16_384, 1))
-        shares = np.vstack([session.run(["probabilities"], {"X": each})[0] for each in batches])
-        layers = [shares.argmax(axis=1), 100 * shares.max(axis=1)]
-        return np.array(layers, np.uint8).reshape(2, *block.shape[1:])
+
+def by_scikit_learn(forest: RandomForestClassifier) -> Callable[[np.ndarray], np.ndarray]:
+    return forest.set_params(n_jobs=1).predict_proba
+
+
+SERVERS = {"ONNX Runtime": by_onnx, "scikit-learn": by_scikit_learn}
+
+
+def predict(features: da.Array, serve: Callable, inside: np.ndarray | bool = True) -> np.ndarray:
+    """The class and the confidence of each pixel that is `inside`."""
+
+    def classify(block: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        layers = np.full((2, *wanted.shape), NO_CLASS, np.uint8)
+        if wanted.any():
+            pixels = block.reshape(len(block), -1).T[wanted.ravel()]
+            batches = np.array_split(pixels, max(len(pixels) // 16_384, 1))
+            shares = np.vstack([serve(each) for each in batches])
+            layers[:, wanted] = shares.argmax(axis=1), 100 * shares.max(axis=1)
+        return layers
 
     whole = features.rechunk((-1, CHUNK // 2, CHUNK // 2))
-    return whole.map_blocks(classify, chunks=(2, *whole.chunks[1:]), dtype="uint8").compute()
+    mask = da.from_array(np.broadcast_to(inside, whole.shape[1:]), whole.chunks[1:])
+    chunks = (2, *whole.chunks[1:])
+    return da.map_blocks(classify, whole, mask, chunks=chunks, dtype="uint8").compute()
 
 
 def vote(
@@ -86,11 +136,14 @@ def vote(
     segment_pixels: int = SEGMENT_PIXELS,
 ) -> np.ndarray:
     def vote_in_block(layers: np.ndarray, block: np.ndarray) -> np.ndarray:
-        segments = segment(layers, segment_pixels)
-        n_classes = len(forest.classes_)
-        pairs = (segments * n_classes + block).ravel()
+        mapped, n_classes = block != NO_CLASS, len(forest.classes_)
+        if not mapped.any():
+            return block
+        segments = segment(np.nan_to_num(layers), segment_pixels)
+        pairs = (segments * n_classes + block)[mapped]
         votes = np.bincount(pairs, minlength=(segments.max() + 1) * n_classes)
-        return votes.reshape(-1, n_classes).argmax(axis=1).astype(np.uint8)[segments]
+        winners = votes.reshape(-1, n_classes).argmax(axis=1).astype(np.uint8)
+        return np.where(mapped, winners[segments], block)
 
     layers = features[np.sort(np.argsort(forest.feature_importances_)[-12:])].rechunk({0: -1})
     blocks = da.from_array(classes, chunks=layers.chunks[1:])
@@ -102,17 +155,26 @@ def segment(layers: np.ndarray, segment_pixels: int) -> np.ndarray:
     return slic(layers, count, compactness=0.15, sigma=0.5, channel_axis=0, convert2lab=False)
 
 
-def run(catalog: Path, labels: Path, output: Path, *, parcels: bool) -> list[str]:
-    """Write map.tif, pixel_map.tif and confidence.tif, and return the classes."""
-    output.mkdir(parents=True)
-    features, geobox = build_cube(catalog, output / "cube.zarr")
-    forest = train(features, geobox, labels)
-    classes, confidence = predict(features, forest)
-    final = vote(features, forest, classes) if parcels else classes
-    for name, values in {"map": final, "pixel_map": classes, "confidence": confidence}.items():
-        raster = wrap_xr(values, geobox, nodata=255)
+def write_maps(output: Path, geobox: GeoBox, **maps: np.ndarray) -> None:
+    for name, values in maps.items():
+        raster = wrap_xr(values, geobox, nodata=NO_CLASS)
         write_cog(raster, output / f"{name}.tif", num_threads=os.cpu_count())
-    return list(forest.classes_)
+
+
+def main(given: argparse.Namespace) -> None:
+    given.output.mkdir(parents=True)
+    region = None
+    if given.region:
+        frame = geopandas.read_file(given.region)
+        region = Geometry(frame.union_all(), frame.crs.to_wkt())
+    odc.stac.configure_rio(cloud_defaults=True)
+    with dask.config.set(num_workers=given.readers):
+        features, geobox = build_cube(given.catalog, given.output / "cube.zarr", region)
+    forest = train(features, geobox, given.labels)
+    inside = rasterize(region, geobox).data if region else True
+    classes, confidence = predict(features, SERVERS[given.server](forest), inside)
+    final = vote(features, forest, classes) if given.parcels else classes
+    write_maps(given.output, geobox, map=final, pixel_map=classes, confidence=confidence)
 
 
 if __name__ == "__main__":
@@ -120,4 +182,7 @@ if __name__ == "__main__":
     for argument in ("catalog", "labels", "output"):
         parser.add_argument(argument, type=Path)
     parser.add_argument("--parcels", action="store_true")
-    run(**vars(parser.parse_args()))
+    parser.add_argument("--region", help="A vector file, in the CRS of the map.")
+    parser.add_argument("--server", choices=SERVERS, default="ONNX Runtime")
+    parser.add_argument("--readers", type=int, default=os.cpu_count(), help="Threads that read.")
+    main(parser.parse_args())

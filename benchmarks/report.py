@@ -7,27 +7,31 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Row:
-    """`bar` is the least that `ratio` should be."""
+    """`bar` is the least that `ratio` should be. `note_holds` is whether the note meets its own."""
 
     work: str
     peer: str
     ours_s: float
-    peer_s: float
+    peer_s: float | None
     bar: float | None
     note: str = ""
+    note_holds: bool = True
 
-    @property
-    def ratio(self) -> float:
-        return self.peer_s / self.ours_s
+    @classmethod
+    def alone(cls, work: str, seconds: float, note: str = "") -> "Row":
+        """For work that no ready-made tool does."""
+        return cls(work, "", seconds, None, None, note)
 
     @property
     def holds(self) -> bool:
-        return self.bar is None or self.ratio >= self.bar
+        return self.note_holds and (self.bar is None or self.peer_s / self.ours_s >= self.bar)
 
     def __str__(self) -> str:
         bar = "" if self.bar is None else f"{self.bar:.2g}x" + ("" if self.holds else ", missed")
-        times = (f"{self.ours_s:.3g}", f"{self.peer_s:.3g}", f"{self.ratio:.2f}x")
-        return _line([self.work, self.peer, *times, bar, self.note])
+        peer = ["", ""]
+        if self.peer_s:
+            peer = [f"{self.peer_s:.3g}", f"{self.peer_s / self.ours_s:.2f}x"]
+        return _line([self.work, self.peer, f"{self.ours_s:.3g}", *peer, bar, self.note])
 
 
 def header() -> str:
