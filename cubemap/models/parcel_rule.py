@@ -30,7 +30,7 @@ TREES = 200
 TRIAL_TREES = 40
 MOST_PIXELS = 10_000
 EXAMPLES = 400
-FEW_LABELS = 50
+MANY_LABELS = 50
 DIGITS = 4
 ASKED = "The job that trained the model asked for it."
 
@@ -84,11 +84,13 @@ def choose_rule(validation: dict[str, Any] | None) -> tuple[str, str]:
     scores = (
         f"Of {labels:,} held-out labels, the vote got {vote:.1%} right and the forest {forest:.1%}."
     )
-    # Holding parcels out costs the forest more than the vote, but few labels can mislead it badly.
-    rule, errors = ("forest", 1) if labels >= FEW_LABELS else ("vote", 2)
-    if abs(forest - vote) > errors * (validation["standard_error"] + 2 * 10**-DIGITS):
-        return "forest" if forest > vote else "vote", scores
-    return rule, f"{scores} Within chance that is a tie, which this many labels give to the {rule}."
+    if forest >= vote:
+        return "forest", scores
+    # The final forest has seen the labelled parcels' means, which holding them out cannot credit:
+    # a vote that leads by a label or two has made ten times its errors on the map.
+    if labels >= MANY_LABELS and vote - forest <= validation["standard_error"] + 2 * 10**-DIGITS:
+        return "forest", f"{scores} The vote's lead is within chance, and a tie goes to the forest."
+    return "vote", scores
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,7 @@ class Trial:
         means = np.concatenate([self.around.means[parcels], own.values])
         classes = np.concatenate([classes, own.classes])
         weights = np.r_[np.bincount(pair, samples.weights[held]), own.weights]
-        along = fit_discriminants(means, classes, self.follows)
+        along = fit_discriminants(means, classes, self.follows, len(np.unique(samples.groups)))
         values = with_discriminants(means.T, along).T
         forest = fit_forest(
             values, classes, weights, n_classes=self.n_classes, trees=trees, seed=self.seed

@@ -29,7 +29,7 @@ from cubemap.segment.components import (
     next_dates,
 )
 from cubemap.segment.outlines import Outlines
-from cubemap.segment.scale import choose_scale
+from cubemap.segment.scale import Marks, choose_scale
 from cubemap.segment.segmenter import Segmenter
 from cubemap.window import Window
 
@@ -86,7 +86,7 @@ def saved_segmentation(model: Model) -> Segmentation | None:
 def learn_segmentation(
     settings: SegmentSettings, stack: Stack, card: Card, samples: Samples | None = None
 ) -> Segmentation:
-    windows, valid = _sample_windows(stack, _Mappable.of(card), samples)
+    squares, windows, valid = _sample_windows(stack, _Mappable.of(card), samples)
     if not windows or (pairs := near_pairs(windows, valid)).shape[1] < 2:
         raise CubemapError(
             "The region has too few mapped pixels side by side to find parcels in. "
@@ -99,10 +99,12 @@ def learn_segmentation(
         chosen = [i for i, f in enumerate(card.features) if f.step in dates and f.source in dated]
         projection = fit_features(pairs, follows, chosen)
     else:
-        projection = fit_components(pairs, follows, samples.values if samples else None)
+        labelled = (samples.values, samples.classes) if samples else None
+        projection = fit_components(pairs, follows, labelled)
     scale_from = "job" if settings.scale else "data"
     if settings.scale is None:
-        scale = choose_scale(_segmenter(settings), list(map(projection, windows)), valid)
+        marks = [_marks(samples, square) for square in squares] if samples else []
+        scale = choose_scale(_segmenter(settings), list(map(projection, windows)), valid, marks)
         settings = settings.model_copy(update={"scale": scale})
     return Segmentation(settings, projection, scale_from, sorted(dates.values()))
 
@@ -166,23 +168,30 @@ class _Mappable:
         return ~too_sparse(values, self.features, self.limits)
 
 
+def _marks(samples: Samples, square: Window) -> Marks:
+    rows, cols = samples.rows - square.row, samples.cols - square.col
+    inside = (rows >= 0) & (rows < square.height) & (cols >= 0) & (cols < square.width)
+    return Marks(rows[inside], cols[inside], samples.classes[inside], samples.weights[inside])
+
+
 def _sample_windows(
     stack: Stack, mappable: _Mappable, samples: Samples | None
-) -> tuple[list[NDArray[Any]], list[NDArray[np.bool_]]]:
-    """Seeded squares of the stack, and their valid pixels. Those that hold labels come first."""
+) -> tuple[list[Window], list[NDArray[Any]], list[NDArray[np.bool_]]]:
+    """Seeded squares, their values and their valid pixels. Those that hold labels come first."""
     labelled = set()
     if samples:
         corners = np.column_stack([samples.rows, samples.cols]) // WINDOW_PX * WINDOW_PX
         labelled = set(map(tuple, np.unique(corners, axis=0).tolist()))
     squares: list[Window] = list(stack.grid.blocks(WINDOW_PX))
     np.random.default_rng(0).shuffle(squares)
-    windows, valid = [], []
+    kept, windows, valid = [], [], []
     for square in sorted(squares, key=lambda square: (square.row, square.col) not in labelled):
         values = stack.read(square)
         if (mask := mappable(values)).any():
+            kept.append(square)
             windows.append(values)
             valid.append(mask)
         # A sliver at the region's edge counts for as little as it holds.
         if sum(map(np.count_nonzero, valid)) >= WINDOWS * WINDOW_PX**2 or len(valid) >= 4 * WINDOWS:
             break
-    return windows, valid
+    return kept, windows, valid

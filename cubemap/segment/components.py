@@ -21,6 +21,10 @@ from cubemap.sensors import MISSING
 
 COMPONENTS = 6
 """Later ones hold mostly what clouds did to one year's series, and mislead in another year."""
+DISCRIMINANTS = 4
+"""The most layers that part the classes. The rest part fields of one class, and other land."""
+PER_AXIS = 10
+"""Discriminants are sought among one principal axis for this many examples, or they fit chance."""
 LAG = 2
 """The distance between the pixels of a pair. Adjacent ones share noise through resampling."""
 PAIRS = 20_000
@@ -31,6 +35,7 @@ SHRINKAGE = 0.1
 STRETCH = 512
 
 Values = NDArray[np.float32]
+Matrix = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -84,16 +89,24 @@ def near_pairs(windows: Sequence[NDArray[Any]], valid: Sequence[NDArray[np.bool_
 
 
 def fit_components(
-    pairs: Values, follows: NDArray[np.bool_], labelled: Values | None = None
+    pairs: Values, follows: NDArray[np.bool_], labelled: tuple[Values, Any] | None = None
 ) -> Projection:
-    """The leading principal components. (n, feature) `labelled` pixels add the rare covers."""
+    """The leading principal components, or those that part the classes best and then the leading.
+
+    `labelled` holds (n, feature) pixels and their classes. Two crops can differ in ways that have
+    little of the region's variance, and the leading components alone would merge their fields.
+    """
     standard = _standardiser(pairs[0], follows)
     first, second = (standard(each.T).astype(np.float64) for each in pairs)
-    signal = _covariance(first)
-    if labelled is not None:
-        signal = (signal + _covariance(standard(labelled.T).astype(np.float64))) / 2
-    variances, axes = np.linalg.eigh(signal)
-    axes = axes[:, -COMPONENTS:] / np.sqrt(variances[-COMPONENTS:].clip(0) + NOISE_FLOOR)
+    if labelled is None:
+        spreads, axes = _principal(_covariance(first), COMPONENTS)
+        axes = axes / spreads
+    else:
+        rows = standard(labelled[0].T).astype(np.float64)
+        signal = (_covariance(first) + _covariance(rows)) / 2
+        spreads, axes = _principal(signal, max(len(rows) // PER_AXIS, COMPONENTS))
+        parting = _fisher(rows @ axes, labelled[1])[:, -DISCRIMINANTS:]
+        axes = axes / spreads @ _completed(parting, spreads)
     noises, turns = np.linalg.eigh(_noise((first - second) @ axes))
     return standard.then((axes @ turns / np.sqrt(noises)).T)
 
@@ -106,18 +119,45 @@ def fit_features(pairs: Values, follows: NDArray[np.bool_], chosen: list[int]) -
 
 
 def fit_discriminants(
-    values: Values, classes: NDArray[np.int64], follows: NDArray[np.bool_]
+    values: Values, classes: NDArray[np.int64], follows: NDArray[np.bool_], n_labels: int
 ) -> Projection:
-    """Fisher's linear discriminants of (n, feature) `values`: one less than there are classes."""
+    """Linear discriminants of (n, feature) `values`, which come from `n_labels` labels."""
+    standard = _standardiser(values, follows)
+    rows = standard(values.T).astype(np.float64)
+    _, axes = _principal(_covariance(rows), max(n_labels // PER_AXIS, 1))
+    return standard.then((axes @ _fisher(rows @ axes, classes)).T)
+
+
+def _principal(covariance: Matrix, count: int) -> tuple[Matrix, Matrix]:
+    """The standard deviations along the `count` leading axes, and those axes, the widest last."""
+    variances, axes = np.linalg.eigh(covariance)
+    return np.sqrt(variances[-count:].clip(0) + NOISE_FLOOR), axes[:, -count:]
+
+
+def _fisher(rows: Matrix, classes: NDArray[np.int64]) -> Matrix:
+    """Fisher's discriminants as columns, the best last: one less than there are classes."""
     from scipy.linalg import eigh
 
-    standard, (present, own) = _standardiser(values, follows), np.unique_inverse(classes)
-    rows = standard(values.T).astype(np.float64)
-    centres = np.array([rows[own == each].mean(axis=0) for each in range(len(present))])
+    _, own, counts = np.unique(classes, return_inverse=True, return_counts=True)
+    centres = np.array([rows[own == each].mean(axis=0) for each in range(len(counts))])
     within = _covariance(rows - centres[own])
     within += (SHRINKAGE * within.diagonal().mean() + NOISE_FLOOR) * np.eye(len(within))
-    _, axes = eigh(_covariance(centres), within)
-    return standard.then(axes[:, -max(len(present) - 1, 1) :].T)
+    # The centre of a class with few examples is mostly their noise.
+    trust = counts / (counts + len(within))
+    apart = (centres - np.average(centres, axis=0, weights=trust)) * np.sqrt(trust)[:, None]
+    return eigh(_covariance(apart), within)[1][:, -max(len(counts) - 1, 1) :]
+
+
+def _completed(parting: Matrix, spreads: Matrix) -> Matrix:
+    """`parting`, and the leading components of what it leaves unexplained.
+
+    `parting` combines principal axes with these `spreads`. The result is orthonormal, and combines
+    the axes after each is divided by its spread.
+    """
+    taken = np.linalg.qr(spreads[:, None] * parting).Q
+    explained = spreads[:, None] * taken
+    _, rest = _principal(np.diag(spreads**2) - explained @ explained.T, COMPONENTS - taken.shape[1])
+    return np.linalg.qr(np.column_stack([taken, spreads[:, None] * rest])).Q
 
 
 def _standardiser(values: Values, follows: NDArray[np.bool_]) -> Projection:

@@ -3,44 +3,72 @@
 As the scale grows, the number of segments first falls steeply, while pixels that differ by noise
 alone merge. It levels off when the fields are whole, and falls again when fields merge. Where
 land is textured at every size it never levels off, and the variance inside segments sets the limit.
+Labels lower that limit where segments would swallow the fields of other classes.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cubemap.segment.merge import describe, single_pixels
+from cubemap.segment.merge import Labels, describe, single_pixels
 from cubemap.segment.segmenter import Segmenter
 
 SCALES = np.round(2 ** np.arange(1, 4.3, 0.25), 1)
 LEVEL = 1.5
 """The count has levelled off where it falls more slowly than the scale to this power."""
-MOST_VARIANCE = 2.5
+MOST_VARIANCE = 2.0
 """Inside segments, as a multiple of the noise's. Real fields vary inside by more than noise."""
+MOST_OUTVOTED = 0.05
+"""The share of the labels that may lie in segments where another class has more."""
+SAFE_VARIANCE = 1.25
+"""Up to this, segments hold little but noise, so labels that disagree in one do not split it."""
+
+
+class Marks(NamedTuple):
+    """The labelled pixels of a window."""
+
+    rows: NDArray[np.int64]
+    cols: NDArray[np.int64]
+    classes: NDArray[np.int64]
+    weights: NDArray[np.float64]
 
 
 def choose_scale(
     segmenter: Segmenter,
     windows: Sequence[NDArray[np.float32]],
     valid: Sequence[NDArray[np.bool_]],
+    marks: Sequence[Marks] = (),
 ) -> float:
     """The scale for `windows` of (y, x, layer), whose noise has a variance of 1."""
-    ladders = [list(_ladder(segmenter, *each)) for each in zip(windows, valid, strict=True)]
-    counts, squares = np.sum(ladders, axis=0).T
+    ladders = [list(_ladder(segmenter, *each)) for each in zip_longest(windows, valid, marks)]
+    counts, squares, outvoted = np.sum(ladders, axis=0).T
     freedom = sum(map(np.count_nonzero, valid)) - counts
-    last = max(int(np.sum(squares <= MOST_VARIANCE * freedom)) - 1, 1)
+    mixed = outvoted > MOST_OUTVOTED * sum(each.weights.sum() for each in marks)
+    last = max(
+        int(np.sum(squares <= np.where(mixed, SAFE_VARIANCE, MOST_VARIANCE) * freedom)) - 1, 1
+    )
     slopes = (-np.diff(np.log(counts)) / np.diff(np.log(SCALES)))[:last]
     level = (step + 1 for step in range(slopes.argmax(), last) if slopes[step] <= LEVEL)
     return float(SCALES[next(level, last)])
 
 
 def _ladder(
-    segmenter: Segmenter, layers: NDArray[np.float32], valid: NDArray[np.bool_]
-) -> Iterator[tuple[int, float]]:
-    """At each scale, the number of segments and a layer's squared deviations inside them."""
+    segmenter: Segmenter, layers: NDArray[np.float32], valid: NDArray[np.bool_], marks: Marks | None
+) -> Iterator[tuple[int, float, float]]:
+    """By scale: the segments, a layer's squared deviations in them, and the outvoted weight."""
     labels, n_layers = single_pixels(valid), layers.shape[-1]
     for scale in SCALES:
         labels = segmenter.merge(layers, labels, scale=float(scale))
         regions = describe(layers, labels)
-        yield len(regions), regions["squares"].sum(dtype=np.float64) / n_layers
+        squares = regions["squares"].sum(dtype=np.float64) / n_layers
+        yield len(regions), squares, _outvoted(labels, marks) if marks else 0
+
+
+def _outvoted(labels: Labels, marks: Marks) -> float:
+    segments, segment = np.unique_inverse(labels[marks.rows, marks.cols])
+    tally = np.zeros((len(segments), marks.classes.max(initial=0) + 1))
+    np.add.at(tally, (segment, marks.classes), marks.weights)
+    return float((tally.sum(axis=1) - tally.max(axis=1))[segments >= 0].sum())

@@ -115,9 +115,15 @@ def test_the_surroundings_of_pixels_are_their_smallest_parcels(tmp_path):
 
 @pytest.mark.parametrize(
     ("forest", "labels", "rule"),
-    [(0.6, 500, "vote"), (0.68, 500, "forest"), (0.78, 18, "vote"), (0.82, 18, "forest")],
+    [
+        (0.71, 18, "forest"),
+        (0.69, 18, "vote"),
+        (0.71, 500, "forest"),
+        (0.68, 500, "forest"),
+        (0.64, 500, "vote"),
+    ],
 )
-def test_a_lead_within_chance_is_a_tie_that_the_number_of_labels_settles(forest, labels, rule):
+def test_the_better_rule_wins_unless_many_labels_give_the_vote_a_chance_lead(forest, labels, rule):
     validation = {"vote": 0.7, "forest": forest, "standard_error": 0.05, "labels": labels}
     assert choose_rule(validation)[0] == rule
 

@@ -9,9 +9,15 @@ from sklearn.preprocessing import scale
 
 from benchmarks import patchwork
 from cubemap.segment.components import Projection, fit_components, fit_discriminants, near_pairs
-from cubemap.segment.scale import choose_scale
+from cubemap.segment.scale import Marks, choose_scale
 from cubemap.segment.segmenter import Segmenter
 from cubemap.sensors import MISSING
+
+SETTINGS = {"shape": 0.1, "compactness": 0.5, "refine": True, "max_extent": 128}
+
+
+def purity(labels, truth):
+    return sum(np.bincount(truth[labels == i]).max() for i in range(labels.max() + 1)) / truth.size
 
 
 def components_of(values):
@@ -47,9 +53,62 @@ def test_a_gap_is_bridged_within_its_band():
 def test_the_discriminant_is_scikit_learns_but_for_shrinkage():
     rng, classes = np.random.default_rng(0), np.repeat([3, 7], 400)
     values = rng.normal(size=(800, 4)) @ (np.eye(4) + 0.3) + np.outer(classes, [0.4, 0, -0.1, 0])
-    ours = fit_discriminants(values.astype("f4"), classes, np.zeros(4, bool))(values.T.astype("f4"))
+    values = values.astype("f4")
+    ours = fit_discriminants(values, classes, np.zeros(4, bool), 800)(values.T)
     theirs = LinearDiscriminantAnalysis().fit_transform(values, classes)
     assert abs(np.corrcoef(ours.T, theirs.T)[0, 1]) > 0.99
+
+
+def test_the_pixels_of_few_labels_give_only_the_leading_component():
+    rng = np.random.default_rng(0)
+    values = (rng.normal(size=(400, 30)) @ rng.normal(size=(30, 30))).astype("f4")
+    ours = fit_discriminants(values, np.arange(400) % 4, np.zeros(30, bool), 18)(values.T)
+    assert subspace_angles(ours, PCA(1).fit_transform(scale(values.astype(float)))).max() < 1e-3
+
+
+def test_labels_keep_apart_crops_that_differ_in_little_of_the_variance():
+    """The halves of each field differ in one feature of 41, and the fields in all the others."""
+    rng, valid = np.random.default_rng(0), np.ones((128, 128), bool)
+    truth = np.indices(valid.shape)[1] // 8 % 2
+    fields = rng.normal(0, 3, (10, 8, 8)).repeat(4, 0).repeat(16, 1).repeat(16, 2)
+    stored = (np.r_[fields, [4 * truth]] + rng.normal(size=(41, 128, 128))).astype("f4")
+    rows, cols = rng.integers(128, size=(2, 500))
+    segmenter = Segmenter(scale=6, **SETTINGS)
+    shares = []
+    for labelled in (None, (stored[:, rows, cols].T, truth[rows, cols])):
+        layers = fit_components(near_pairs([stored], [valid]), np.zeros(41, bool), labelled)(stored)
+        assert layers.shape[-1] == 6
+        shares.append(purity(segmenter(layers, valid), truth))
+    assert shares[0] < 0.8 < 0.97 < shares[1]
+
+
+@pytest.mark.parametrize(("n_features", "n_classes"), [(1, 2), (3, 1), (3, 9), (12, 9)])
+def test_flat_or_few_features_and_any_number_of_classes_give_finite_layers(n_features, n_classes):
+    pairs = np.random.default_rng(0).normal(size=(2, 300, n_features)).astype("f4")
+    pairs[..., 2:] = 5
+    labelled = pairs[0], np.arange(300) % n_classes
+    layers = fit_components(pairs, np.zeros(n_features, bool), labelled)(pairs[1].T)
+    assert layers.shape == (300, min(n_features, 6))
+    assert np.isfinite(layers).all()
+
+
+def scale_with(land, classes=None):
+    layers, valid = components_of(land.values)
+    rows, cols = np.indices(valid.shape).reshape(2, -1)
+    marks = [] if classes is None else [Marks(rows, cols, classes.ravel(), np.ones(len(rows)))]
+    return choose_scale(Segmenter(scale=0, **SETTINGS), [layers], [valid], marks)
+
+
+def test_labels_lower_the_scale_only_where_segments_would_swallow_their_fields():
+    land = patchwork.aerial(128, 900, seed=25)
+    plots = patchwork.radar(128, 40, seed=1).truth
+    assert scale_with(land, plots) < scale_with(land) == scale_with(land, land.truth)
+
+
+def test_wrong_labels_do_not_split_even_fields():
+    land = patchwork.radar(128, 500, seed=23)
+    wrong = np.random.default_rng(0).integers(5, size=land.truth.shape)
+    assert scale_with(land, wrong) == scale_with(land)
 
 
 @pytest.mark.parametrize(
@@ -66,9 +125,7 @@ def test_the_discriminant_is_scikit_learns_but_for_shrinkage():
 def test_the_chosen_scale_gives_pure_segments_near_the_size_of_fields(scene):
     land = scene()
     layers, valid = components_of(land.values)
-    settings = {"shape": 0.1, "compactness": 0.5, "refine": True, "max_extent": 128}
-    chosen = choose_scale(Segmenter(scale=0, **settings), [layers], [valid])
-    labels = Segmenter(scale=chosen, **settings)(layers, valid)
-    pure = sum(np.bincount(land.truth[labels == i]).max() for i in range(labels.max() + 1))
-    assert pure > 0.96 * labels.size
+    chosen = choose_scale(Segmenter(scale=0, **SETTINGS), [layers], [valid])
+    labels = Segmenter(scale=chosen, **SETTINGS)(layers, valid)
+    assert purity(labels, land.truth) > 0.96
     assert labels.max() < 6 * len(np.unique(land.fields))
