@@ -25,12 +25,15 @@ from cubemap.segment.labelled import Surroundings, read_surroundings
 from cubemap.segment.means import float_steps
 from cubemap.segment.supplied import Supplied, place_parcels
 from cubemap.segment.vote import count_votes, elect
+from cubemap.sensors import NO_CLASS
 
 TREES = 200
 TRIAL_TREES = 40
 MOST_PIXELS = 10_000
 EXAMPLES = 400
 MANY_LABELS = 50
+SLIVER = 0.3
+"""A label does not teach a parcel that has less of it than this share of its main parcel's."""
 DIGITS = 4
 ASKED = "The job that trained the model asked for it."
 
@@ -131,11 +134,11 @@ class Trial:
         While that makes few examples, more labels teach their own series too.
         """
         samples, parcel = self.samples.take(train), self.around.parcel[train]
-        held = parcel >= 0
+        inside, held = parcel >= 0, _teaching(samples, parcel)
         pairs = parcel[held] * self.n_classes + samples.classes[held]
         pairs, pair = np.unique(pairs, return_inverse=True)
         parcels, classes = np.divmod(pairs, self.n_classes)
-        alone, spare = (self._shuffled(which) for which in (~held, held))
+        alone, spare = (self._shuffled(which) for which in (~inside, inside))
         own = samples.take(np.r_[alone[:MOST_PIXELS], spare[: max(EXAMPLES - len(pairs), 0)]])
         means = np.concatenate([self.around.means[parcels], own.values])
         classes = np.concatenate([classes, own.classes])
@@ -171,6 +174,15 @@ class Trial:
             n_classes=self.n_classes,
         )
         return elect(tally, self.target)[parcels]
+
+
+def _teaching(samples: Samples, parcel: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """The samples in parcels, less the few by which a polygon spills into the field next door."""
+    label = np.unique_inverse(samples.classes + samples.groups * NO_CLASS).inverse_indices
+    piece = np.unique_inverse(label * (parcel.max() + 2) + parcel + 1).inverse_indices
+    pixels, most = np.bincount(piece)[piece], np.zeros(label.max() + 1, np.int64)
+    np.maximum.at(most, label, pixels)
+    return (parcel >= 0) & (pixels >= SLIVER * most[label])
 
 
 def score_rules(

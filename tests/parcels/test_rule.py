@@ -8,10 +8,10 @@ from benchmarks import patchwork
 from cubemap.cube.encoding import as_float
 from cubemap.job.parcels import ParcelSettings
 from cubemap.models.bundle import Model
-from cubemap.models.parcel_rule import choose_rule, learn_parcel_rule, score_rules
+from cubemap.models.parcel_rule import Trial, choose_rule, learn_parcel_rule, score_rules
 from cubemap.parcels.stage import read_parcels
 from cubemap.samples.pixels import Samples
-from cubemap.segment.labelled import read_surroundings
+from cubemap.segment.labelled import Surroundings, read_surroundings
 from cubemap.segment.supplied import place_parcels
 from cubemap.sensors import IMAGE, RADAR
 from tests.parcels.stacks import Scene, write_parcels
@@ -90,6 +90,20 @@ def test_a_parcels_labels_never_help_to_predict_that_parcel(tmp_path):
     scene = Scene(tmp_path, values, tile=160)
     validation = learn(scene, truth, count=900, path=squares(tmp_path, 160, 8)).card.parcels
     assert max(validation["validation"]["vote"], validation["validation"]["forest"]) < 0.6
+
+
+def test_a_polygon_does_not_teach_the_parcel_that_its_edge_spills_into():
+    """Parcel 2 looks like parcel 1, of class 1. Its only labels are a sliver of parcel 0's."""
+    parcel, classes = np.repeat([0, 2, 1], [90, 10, 100]), np.repeat([0, 1], 100)
+    values = np.random.default_rng(0).normal(10 * classes[:, None], 1, (200, 2)).astype("f4")
+    fields = dict.fromkeys(("rows", "cols", "classes", "groups"), classes)
+    samples = Samples(weights=np.full(200, 0.01), values=values, **fields)
+    means = np.float32([[0, 0], [10, 10], [15, 15]])
+    trial = Trial(
+        samples, Surroundings(parcel, means, None, None), np.zeros(2, bool), None, 2, 0, 0
+    )
+    forest = trial.parcel_forest(np.ones(200, bool), 20)
+    assert forest.probabilities(means.T).argmax(axis=0).tolist() == [0, 1, 1]
 
 
 def test_the_surroundings_of_pixels_are_their_smallest_parcels(tmp_path):
