@@ -84,7 +84,7 @@ def ready_made_at_its_best(county: County, folder: Path) -> float:
     """The peer gets the size of segment that suits the scene, judged by the truth."""
     features, geobox = ready_made.build_cube(county.catalog, folder / "peer.zarr")
     forest = ready_made.train(features, geobox, county.inputs / "labels.gpkg")
-    classes, _ = ready_made.predict(features, forest)
+    classes, _ = ready_made.predict(features, ready_made.by_scikit_learn(forest))
     maps = (ready_made.vote(features, forest, classes, size) for size in SEGMENT_SIZES)
     return min(wrong_share(county, each) for each in maps)
 

@@ -159,5 +159,6 @@ def main(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    with Cluster():
+    with Cluster() as cluster:
+        cluster.start()
         main(Path(sys.argv[1]).resolve())

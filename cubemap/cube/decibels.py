@@ -3,16 +3,16 @@
 import math
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from cubemap.compiling import kernel
 from cubemap.sensors import MISSING
 
 _MANTISSA_BITS = 23
 _SQRT_HALF_BITS, _LARGEST_BITS = 0x3F3504F3, 0x7F7FFFFF
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def store_decibels(power: NDArray[np.float32], step: float, out: NDArray[np.int16]) -> None:
     """10 log10 of (y, x) `power` in units of `step` dB, or missing where that cannot be stored.
 

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 from affine import Affine
-from numba import njit
 from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 from pyproj import CRS, Transformer
 
+from cubemap.compiling import kernel
 from cubemap.window import Window
 
 MESH_STEP = 32
@@ -155,7 +155,7 @@ def _span(mesh: NDArray[np.float64]) -> Window:
     return Window(row, col, bottom - row, right - col).padded(1)
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _resample(
     values: Values,
     top: int,
@@ -195,7 +195,7 @@ def _resample(
     return are_whole
 
 
-@njit(cache=True, nogil=True, inline="always")
+@kernel(inline="always")
 def _across_cell(
     nodes: NDArray[np.float64], i: int, j: int, along: float
 ) -> tuple[float, float, float]:
@@ -207,7 +207,7 @@ def _across_cell(
     return west + step / 2, step, math.sqrt(step**2 + (downwards / MESH_STEP) ** 2)
 
 
-@njit(cache=True, nogil=True, inline="always")
+@kernel(inline="always")
 def _box_mean(
     values: Values, top: int, left: int, y: float, x: float, rows: float, cols: float
 ) -> tuple[float, float]:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import shapely
-from numba import njit
 from numpy.typing import NDArray
 from odc.geo.geobox import GeoBox
 
+from cubemap.compiling import kernel
 from cubemap.ground import pixel_areas
 from cubemap.runtime.storage import Folder
 from cubemap.segment.outlines import Group, read_shapes
@@ -44,7 +44,7 @@ def polygons_of(labels: NDArray[np.int32], window: Window, transform: Any) -> ND
     return shapely.polygons(rings[order], indices=ring_labels[order])
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _trace(labels: NDArray[np.int32]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
     """The corners (x, y) of all rings, where each ring ends, and its label. The rim must be -1.
 

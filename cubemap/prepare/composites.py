@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from cubemap.compiling import kernel
 from cubemap.cube.encoding import as_float
 from cubemap.prepare.windows import Days
 from cubemap.sensors import MISSING
@@ -29,7 +29,7 @@ def composite(
     return combined
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _mean(passes: NDArray[np.float32]) -> NDArray[np.float64]:
     total, count = np.zeros(passes.shape[1]), np.zeros(passes.shape[1])
     for row in range(len(passes)):
@@ -40,7 +40,7 @@ def _mean(passes: NDArray[np.float32]) -> NDArray[np.float64]:
     return total / count
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _median(passes: NDArray[np.float32]) -> NDArray[np.float64]:
     """Sorts `passes` in place by exchanges between whole rows, with missing values last."""
     n_rows, n_pixels = passes.shape

@@ -3,6 +3,7 @@
 Numba vectorises innermost loops alone, so sums over a window of any length would go through
 memory. These stay in registers. They are LLVM's generic vectors, which compile for any CPU.
 Arithmetic and comparisons work lane by lane, and a plain number stands for eight copies.
+numba's cache does not see changes to this file: with one, edit loess.py too.
 """
 
 import operator

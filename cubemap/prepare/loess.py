@@ -7,9 +7,9 @@ a tile included, so its result does not depend on its place in the array.
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from cubemap.compiling import kernel
 from cubemap.prepare.lanes import LANES, full_like, load, multiply_add, store, where
 from cubemap.prepare.windows import Days, Windows, complete_counts, find_windows
 from cubemap.sensors import MISSING
@@ -26,7 +26,7 @@ _TINY = 1e-30  # Products below this lose float32's precision.
 # w x^k and T<k> sums w x^k y. The rest are the number and the range of the observations.
 S0, S1, S2, S3, S4, T0, T1, T2, COUNT, LOW, HIGH, END = range(0, 12 * BLOCK, BLOCK)
 
-_kernel = njit(cache=True, nogil=True, error_model="numpy")
+_kernel = kernel(error_model="numpy")
 
 Array = NDArray[Any]
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from cubemap.compiling import kernel
 from cubemap.cube.encoding import as_float
 from cubemap.prepare.loess import loess
 from cubemap.prepare.windows import Days
@@ -41,7 +41,7 @@ def without_outliers(values: Array, days: Days, *, radius: float, degree: int) -
     return cleaned
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _suspects(values: Array, order: Array, days: Days, radius: float) -> tuple[Array, Array]:
     """Which values are far from their running median, and how far that is for each pixel."""
     n_rows, n_pixels = values.shape
@@ -69,7 +69,7 @@ def _suspects(values: Array, order: Array, days: Days, radius: float) -> tuple[A
     return suspect, limits
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _running_median(y: Array, t: Days, radius: float, medians: Array, scratch: Array) -> None:
     """Of two neighbours on each side within the radius. An even count errs towards the value."""
     for j in range(len(y)):
@@ -81,7 +81,7 @@ def _running_median(y: Array, t: Days, radius: float, medians: Array, scratch: A
         medians[j] = min(max(y[j], scratch[(count - 1) // 2]), scratch[count // 2])
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _noise(y: Array, t: Days, scratch: Array) -> float:
     """The standard deviation, from each value's distance to the line between its neighbours.
 
@@ -95,7 +95,7 @@ def _noise(y: Array, t: Days, scratch: Array) -> float:
     return scratch[(len(y) - 2) // 3] / _THIRD_OF_HALF_NORMAL
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _insert(ordered: Array, count: int, value: float) -> None:
     while count and ordered[count - 1] > value:
         ordered[count] = ordered[count - 1]

@@ -3,8 +3,9 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from cubemap.compiling import kernel
 
 MARGIN = 3
 
@@ -12,7 +13,7 @@ MARGIN = 3
 _ACROSS = np.array([(0, 1), (1, 0), (1, 1), (1, -1)])
 _QUIETEST = 5
 
-_kernel = njit(cache=True, nogil=True, error_model="numpy")
+_kernel = kernel(error_model="numpy")
 
 Array = NDArray[Any]
 
@@ -69,7 +70,7 @@ def _filter(power: Array, means: Array, noises: Array, halves: Array) -> Array:
     return filtered
 
 
-@njit(cache=True, nogil=True, error_model="numpy", inline="always")
+@kernel(error_model="numpy", inline="always")
 def _moments(pixels: Array, centre: int, offsets: Array) -> tuple[float, float]:
     """The mean and sample variance of the valid pixels; NaN where there are too few."""
     count = total = squares = 0.0
@@ -81,7 +82,7 @@ def _moments(pixels: Array, centre: int, offsets: Array) -> tuple[float, float]:
     return mean, (squares - total * mean) / (count - 1) if count > 1 else np.nan
 
 
-@njit(cache=True, nogil=True, inline="always")
+@kernel(inline="always")
 def _own_half(around: Array) -> int:
     """The side of the strongest edge whose mean is nearer the centre's, as an index of halves."""
     strongest, half = -1.0, 0
@@ -98,13 +99,13 @@ def _own_half(around: Array) -> int:
     return half
 
 
-@njit(cache=True, nogil=True, inline="always")
+@kernel(inline="always")
 def _keep_least(ordered: Array, value: float) -> None:
     for place in range(_QUIETEST):
         ordered[place], value = min(ordered[place], value), max(ordered[place], value)
 
 
-@njit(cache=True, nogil=True, error_model="numpy", inline="always")
+@kernel(error_model="numpy", inline="always")
 def _finite_mean(values: Array) -> float:
     count = total = 0.0
     for value in values:

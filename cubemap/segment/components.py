@@ -12,9 +12,9 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from cubemap.compiling import kernel
 from cubemap.cube.encoding import as_float
 from cubemap.cube.stack import Feature
 from cubemap.sensors import MISSING
@@ -186,7 +186,7 @@ def _noise(differences: NDArray[np.float64]) -> NDArray[np.float64]:
     return noise
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _project(
     stored: NDArray[Any], centre: Values, follows: NDArray[np.bool_], weights: Values
 ) -> Values:
@@ -220,7 +220,7 @@ def _project(
     return layers
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _bridge(centred: Values, follows: NDArray[np.bool_]) -> None:
     """Replace each NaN of (feature, pixel) by the mean of the band's nearest values around it."""
     before, after = centred.copy(), centred[0].copy()

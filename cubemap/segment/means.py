@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from cubemap.compiling import kernel
 from cubemap.cube.layers import Versions
 from cubemap.cube.stack import Stack
 from cubemap.runtime.engines import Unit
@@ -48,7 +48,7 @@ def sum_runs(
     return totals
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _add_runs(
     layer: NDArray[Any], missing: int, runs: Runs, totals: NDArray[Any], counts: NDArray[Any]
 ) -> None:

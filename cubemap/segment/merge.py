@@ -12,8 +12,9 @@ cheapest merge at once, so the result favours no direction.
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from cubemap.compiling import kernel
 
 Labels = NDArray[np.int32]
 Records = NDArray[Any]
@@ -81,7 +82,7 @@ def describe(layers: NDArray[np.float32], labels: Labels) -> Records:
     return regions
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _add_pixels(layers: NDArray[np.float32], labels: Labels, regions: Records) -> None:
     for y in range(labels.shape[0]):
         for x in range(labels.shape[1]):
@@ -103,7 +104,7 @@ def _add_pixels(layers: NDArray[np.float32], labels: Labels, regions: Records) -
                 region.squares[k] += step * (step - step * share)
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _borders(labels: Labels) -> Records:
     """An edge for each side that pixels of two regions share."""
     height, width = labels.shape
@@ -119,7 +120,7 @@ def _borders(labels: Labels) -> Records:
     return edges[:n]
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _weigh(regions: Records, weights: Any) -> None:
     for r in range(len(regions)):
         region, spread = regions[r], np.float32(0)
@@ -129,7 +130,7 @@ def _weigh(regions: Records, weights: Any) -> None:
         region.heterogeneity = _heterogeneity(spread, region.size, region.perimeter, sides, weights)
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _price(regions: Records, edges: Records, weights: Any, max_extent: int) -> None:
     """Work out the costs that are unknown."""
     due, n_due = np.empty(len(edges), np.uint32), 0
@@ -151,14 +152,14 @@ def _price(regions: Records, edges: Records, weights: Any, max_extent: int) -> N
         edge.cost = merged - a.heterogeneity - b.heterogeneity if fits else _FORBIDDEN
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _heterogeneity(spread: Any, size: Any, perimeter: Any, sides: int, weights: Any) -> np.float32:
     colour, compact, smooth = weights
     form = compact * np.sqrt(size) + smooth * size / np.float32(2 * sides)
     return colour * spread + perimeter * form
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _pair_up(regions: Records, edges: Records, limit: float, small: float) -> Indices:
     """For each region, the edge along which it merges in this round, or `_ALONE`."""
     cheapest = np.full(len(regions), _NONE)
@@ -178,20 +179,20 @@ def _pair_up(regions: Records, edges: Records, limit: float, small: float) -> In
     return partner
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _rank(cost: np.float32, edge: int) -> np.int64:
     """An integer that sorts like `cost`. Equal costs fall in a scrambled order of their edges."""
     bits = np.int64(np.float32(cost).view(np.int32))
     return (bits ^ (bits >> 31 & 0x7FFFFFFF)) << 32 | edge * 0x9E3779B1 & 0xFFFFFFFF
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _edge_of(rank: int) -> np.uint32:
     """The factor is the inverse of that in `_rank`, modulo 2**32."""
     return np.uint32(rank * 0x0E8B2F51)
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _fuse(regions: Records, edges: Records, partner: Indices) -> tuple[Indices, int]:
     """Merge the pairs and close up the rest. Gives each region's new index, and their count."""
     renamed, left = np.empty(len(partner), np.uint32), 0
@@ -219,7 +220,7 @@ def _fuse(regions: Records, edges: Records, partner: Indices) -> tuple[Indices, 
     return renamed, left
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _rewire(edges: Records, renamed: Indices, partner: Indices, n: int, spare: Records) -> Records:
     """One edge for each two renamed neighbours. A counting sort brings twin edges together."""
     ends = np.zeros(n + 1, np.uint32)

@@ -7,9 +7,9 @@ rounds stays there. Once the regions' means are known, border pixels can choose 
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from cubemap.compiling import kernel
 from cubemap.segment.merge import Labels, Records, describe
 
 SWEEPS = 4
@@ -24,7 +24,7 @@ def refine_borders(layers: NDArray[np.float32], labels: Labels, max_extent: int)
     return _connected(padded)
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _sweep(layers: NDArray[np.float32], padded: Labels, regions: Records, max_extent: int) -> None:
     height, width, n_layers = layers.shape
     # A quarter of the pixels at a time, none of them neighbours, so that borders do not drift.
@@ -54,12 +54,12 @@ def _sweep(layers: NDArray[np.float32], padded: Labels, regions: Records, max_ex
                 region.left, region.right = min(region.left, x), max(region.right, x + 1)
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _extent_with(region: Any, y: int, x: int) -> int:
     return max(region.bottom - y, y + 1 - region.top, region.right - x, x + 1 - region.left)
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _connected(padded: Labels) -> Labels:
     """The 4-connected pieces of the regions, numbered in the order of their first pixels."""
     flat, width = padded.ravel(), padded.shape[1]

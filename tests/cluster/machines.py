@@ -24,6 +24,11 @@ def with_tmpfs(folder, size="1m"):
     return [*_OWN_MOUNTS, "sh", "-c", script, str(folder)]
 
 
+def with_read_only(folder):
+    script = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0" && exec "$@"'
+    return [*_OWN_MOUNTS, "sh", "-c", script, str(folder)]
+
+
 @cache
 def can_mount():
     with contextlib.suppress(FileNotFoundError):

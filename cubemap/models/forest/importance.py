@@ -6,6 +6,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from cubemap.compiling import kernel
 from cubemap.models.forest.fit import Bagging, for_each_tree
 from cubemap.models.forest.trees import Forest
 
@@ -66,7 +67,7 @@ def decrease_in_accuracy(
     return lost
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _add_losses(
     splits: Any,
     winners: Any,

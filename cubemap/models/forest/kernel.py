@@ -14,6 +14,7 @@ from numba import njit
 from numpy import uint64
 from numpy.typing import NDArray
 
+from cubemap.compiling import kernel
 from cubemap.models.forest.masks import (
     BLOCK,
     WORDS,
@@ -81,7 +82,7 @@ class Kernel:
         return result
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _vote(
     starts: Any,
     is_swept: Any,
@@ -204,7 +205,7 @@ def _count(masks: Any, tree: int, counters: Any) -> None:
         store(counters, row + 1, carry)
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _add_counters(counters: Any, votes: Any) -> None:
     """Empty the counters into (class, pixel) `votes`."""
     per_class = len(counters) // len(votes)

@@ -2,7 +2,7 @@
 
 It is a generic LLVM vector, which the compiler maps onto whatever registers the CPU has.
 Pixel `p` is bit `p // WORDS` of word `p % WORDS`, so neighbours never wait for the same word.
-numba's cache does not see changes to this file: after one, touch kernel.py and ranks.py.
+numba's cache does not see changes to this file: with one, edit kernel.py and ranks.py too.
 """
 
 import operator

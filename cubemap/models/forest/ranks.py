@@ -13,9 +13,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from cubemap.compiling import kernel
 from cubemap.models.forest.masks import WORDS, load, no_pixels, store
 from cubemap.sensors import MISSING
 
@@ -86,7 +86,7 @@ class Comparisons:
         return tables
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _look_up(values: Any, low: int, table: Any, if_missing: int, ranks: Any) -> None:
     last = len(table) - 1
     for pixel in range(len(values)):
@@ -96,7 +96,7 @@ def _look_up(values: Any, low: int, table: Any, if_missing: int, ranks: Any) -> 
         ranks[pixel] = if_missing if values[pixel] == MISSING else rank
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _search(values: Any, thresholds: Any, if_missing: int, ranks: Any) -> None:
     """Binary search, one step for all pixels at a time, so that no step waits or branches."""
     for pixel in range(len(values)):
@@ -113,7 +113,7 @@ def _search(values: Any, thresholds: Any, if_missing: int, ranks: Any) -> None:
             ranks[pixel] = if_missing
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def fill_table(ranks: Any, start: int, layout: Any, table: Any) -> None:
     """The masks of the block that begins at column `start` of (feature, n) `ranks`."""
     for feature in range(len(layout)):
