@@ -10,6 +10,8 @@ Counts = NDArray[np.int64]
 
 RARE_CLASS_UNITS = 50
 MAX_UNITS = 1_000_000
+_FINEST = 1e-9
+"""A finer precision needs every pixel too, and its size would overflow."""
 
 
 def cochran_size(shares: Floats, accuracies: Floats, precision: float) -> int:
@@ -52,7 +54,8 @@ def allocate_for(
 ) -> Counts:
     """Cochran's size, raised until the precision holds with the units that rare classes take."""
     minimum = minimum or RARE_CLASS_UNITS
-    size = max(cochran_size(shares, accuracies, precision), int(np.minimum(minimum, pixels).sum()))
+    size = cochran_size(shares, accuracies, max(precision, _FINEST))
+    size = max(size, int(np.minimum(minimum, pixels).sum()))
     while True:
         counts = allocate(shares, pixels, min(size, int(pixels.sum())), minimum)
         if expected_precision(shares, accuracies, counts, pixels) <= precision:

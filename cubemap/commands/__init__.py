@@ -1,5 +1,8 @@
 """One module a command. Each imports its libraries when called, so that `--help` is quick."""
 
+import os
+from pathlib import Path
+
 import click
 
 set_option = click.option(
@@ -17,3 +20,9 @@ year_option = click.option(
     metavar="YEAR|latest",
     help="Move the job to the season that ends in this year, or to the last finished one.",
 )
+
+
+def local_path(ctx: click.Context, option: click.Parameter, given: str) -> Path:
+    if "://" in given:
+        raise click.BadParameter(f"{given} is a URL. Give a path on this machine.")
+    return Path(os.path.expanduser(given))  # noqa: PTH111  # Path's own fails on "~old/a".

@@ -9,8 +9,6 @@ from typing import Any
 
 import click
 
-from cubemap.errors import CubemapError
-
 nodata_option = click.option(
     "--nodata", type=int, help="A pixel value that is no class, besides the declared one."
 )
@@ -49,23 +47,17 @@ def files_of(options: dict[str, Any]) -> tuple[dict[str, Any] | None, ...]:
     )
 
 
-def local_path(ctx: click.Context, option: click.Parameter, given: str) -> Path:
-    if "://" in given:
-        raise click.BadParameter(f"{given} is a URL. Give a path on this machine.")
-    return Path(given).expanduser()
-
-
 @contextmanager
 def drafts_for(folder: Path) -> Iterator[Path]:
     """A scratch folder, whose files move to `folder` once all are written."""
-    try:
+    from cubemap.runtime.storage import writing_to
+
+    with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=folder, prefix=".drafts-") as scratch:
             yield Path(scratch)
             for draft in Path(scratch).iterdir():
                 draft.replace(folder / draft.name)
-    except OSError as error:
-        raise CubemapError(f"Writing in {folder} failed: {error}. Give another --output.") from None
 
 
 def show(result: dict[str, Any], as_json: bool, as_text: Callable[[dict[str, Any]], str]) -> None:

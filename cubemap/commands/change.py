@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cubemap.commands.assess import check_options, drafts_for, files_of, local_path, show
+from cubemap.commands import local_path
+from cubemap.commands.assess import check_options, drafts_for, files_of, show
 from cubemap.errors import CubemapError
 
 if TYPE_CHECKING:

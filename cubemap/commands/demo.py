@@ -2,11 +2,11 @@ from pathlib import Path
 
 import click
 
-from cubemap.commands import workers_option
+from cubemap.commands import local_path, workers_option
 
 
 @click.command("demo")
-@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False), callback=local_path)
 @click.option("--size", default=512, show_default=True, help="Pixels of 10 m along each side.")
 @click.option("--seed", default=0, type=click.IntRange(min=0), help="Another seed, another county.")
 @click.option("--no-run", is_flag=True, help="Write the inputs and the job file, and stop.")
@@ -18,8 +18,10 @@ def command(
     """Write a simulated county with its job file, and run it."""
     from cubemap.demo.county import write_county
     from cubemap.demo.job import NOTE
+    from cubemap.runtime.storage import writing_to
 
-    job = write_county(folder.expanduser(), size=size, seed=seed, n_classes=9, n_labels=400)
+    with writing_to(folder):
+        job = write_county(folder, size=size, seed=seed, n_classes=9, n_labels=400)
     click.echo(f"{NOTE}\nJob file: {job}")
     if not no_run:
         from cubemap.commands import run

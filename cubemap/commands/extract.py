@@ -30,22 +30,26 @@ def command(output: str, places: str, out: str | None, observed: bool, **choices
     """
     _check_target(out, choices["plot"], places)
     from cubemap.query.extract import extract
+    from cubemap.runtime.storage import writing_to
 
     with warnings.catch_warnings(record=True) as caught:
         table = extract(output, places, level="observed" if observed else "prepared", **choices)
     for warning in caught:
         say(f"warning: {warning.message}")
     if out:
-        _write(table, out)
+        with writing_to(out):
+            _write(table, out)
     click.echo("\n".join(filter(None, [out, choices["plot"]])))
 
 
 def _check_target(out: str | None, plot: str | None, places: str) -> None:
+    from cubemap.runtime.storage import Folder
+
     if not out and not plot:
         raise CubemapError("There is nothing to write. Add --out series.csv or --plot classes.png.")
     if out and Path(out).suffix.lower() not in (".csv", ".parquet"):
         raise CubemapError(f"--out {out} must end in .csv or .parquet.")
-    if out and Path(out).expanduser().resolve() == Path(places).expanduser().resolve():
+    if out and Folder.at(out) == Folder.at(places):
         raise CubemapError(f"--out {out} would overwrite the places. Choose another name.")
 
 

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import click
 
+from cubemap.commands import local_path
 from cubemap.errors import CubemapError
 
 
 @click.command("init")
-@click.argument("job", default="job.yaml", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("job", default="job.yaml", type=click.Path(dir_okay=False), callback=local_path)
 @click.option("--schema", is_flag=True, help="Print the JSON Schema of job files instead.")
 def command(job: Path, schema: bool) -> None:
     """Write a commented job file."""
@@ -18,7 +19,7 @@ def command(job: Path, schema: bool) -> None:
         click.echo(json.dumps(Job.model_json_schema(), indent=1))
         return
     try:
-        with job.expanduser().open("xb") as file:
+        with job.open("xb") as file:
             file.write(files("cubemap.job").joinpath("template.yaml").read_bytes())
     except OSError as error:
         raise CubemapError(f"{job} cannot be created: {error.strerror}. Name a new file.") from None

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from cubemap.commands.assess import drafts_for, json_option, local_path, nodata_option, show
+from cubemap.commands import local_path
+from cubemap.commands.assess import drafts_for, json_option, nodata_option, show
 from cubemap.errors import CubemapError
 
 if TYPE_CHECKING:
     from geopandas import GeoDataFrame
 
-_SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
+
+class _Share(click.FloatRange):
+    """NaN fails no comparison, so a range alone lets it through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(share := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number. Give a share between 0 and 1.", param, ctx)
+        return share
+
+
+_SHARE = _Share(0, 1, min_open=True, max_open=True)
 
 
 def _accuracies(ctx: click.Context, option: click.Parameter, given: tuple[str]) -> dict[str, float]:
@@ -92,10 +104,13 @@ def command(
 
 
 def _check_output(output: Path) -> None:
+    from cubemap.runtime.storage import writing_to
+
     if output.suffix.lower() not in (".gpkg", ".csv"):
         raise CubemapError(f"{output} is no GeoPackage or CSV file. End its name in .gpkg or .csv.")
-    if output.exists():
-        raise CubemapError(f"{output} exists, and may hold labels. Give another --output.")
+    with writing_to(output):
+        if output.exists():
+            raise CubemapError(f"{output} exists, and may hold labels. Give another --output.")
 
 
 def _write(sample: GeoDataFrame, output: Path) -> None:

@@ -15,10 +15,10 @@ def command(output: str, port: int, no_browser: bool) -> None:
 
     from cubemap.products.viewer.server import Viewer
     from cubemap.runtime.progress import say
-    from cubemap.runtime.storage import Folder
+    from cubemap.runtime.storage import Folder, storage_faults
 
     folder = Folder.at(output.removesuffix("/map.tif"))
-    with Viewer(folder, port) as viewer, suppress(KeyboardInterrupt):
+    with storage_faults(), Viewer(folder, port) as viewer, suppress(KeyboardInterrupt):
         click.echo(viewer.url)
         say("Only this computer can open that address. Press Ctrl-C to stop.")
         if sys.stdout.isatty() and not no_browser:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from cubemap.cube.stack import Feature
 from cubemap.errors import CubemapError
 from cubemap.runtime.fingerprints import fingerprint
-from cubemap.runtime.storage import Folder, check_format
+from cubemap.runtime.storage import Folder, check_format, storage_faults
 from cubemap.sensors import Band, Sensor
 
 CARD = "card.json"
@@ -76,6 +76,7 @@ class Model:
             folder.delete(stale)
 
 
+@storage_faults()
 def load_model(path: str | Path | Folder) -> Model:
     """Open the `model` folder of a job's output. Nothing in it is run as code."""
     folder = path if isinstance(path, Folder) else Folder.at(str(path).removesuffix(f"/{CARD}"))

@@ -17,11 +17,12 @@ from cubemap.query.choice import Day, choose_bands, choose_steps, sources_in
 from cubemap.query.means import mean_series
 from cubemap.query.places import Shapes, in_region, on_pixels, read_places, refuse_all_outside
 from cubemap.query.profiles import class_column, plot_profiles
-from cubemap.runtime.storage import Folder
+from cubemap.runtime.storage import Folder, storage_faults, writing_to
 
 _OUR_COLUMNS = ("place", "source", "band", "time", "orbit", "stage", "units", "value", "pixels")
 
 
+@storage_faults()
 def extract(
     output: str | Path,
     places: Any,
@@ -84,7 +85,8 @@ def extract(
         raise CubemapError(f"The bands {wanted} have no step between those dates. Widen them.")
     table = _table(frame, keys, np.hstack(means), np.hstack(counts))
     if plot:
-        plot_profiles(table, _kept_name(classes), plot)
+        with writing_to(plot):
+            plot_profiles(table, _kept_name(classes), plot)
     return table
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import shutil
 import socket
@@ -42,9 +43,12 @@ class Folder:
 
     @classmethod
     def at(cls, location: str | Path) -> Folder:
+        if "\0" in str(location):
+            raise CubemapError(f"The path {str(location)!r} holds a NUL character. Take it out.")
         if "://" in str(location):
             return cls(str(location).rstrip("/"))
-        return cls(str(Path(location).expanduser().resolve()))
+        # Unlike Path's methods, these take "~old/out" and a loop of links as they are.
+        return cls(os.path.realpath(os.path.expanduser(location)))  # noqa: PTH111
 
     def __truediv__(self, name: str) -> Folder:
         return Folder(f"{self.location}/{name}", self.s3)
@@ -167,6 +171,15 @@ def storage_faults() -> Iterator[None]:
         if _FULL.search(str(error)):
             raise CubemapError(storage_fault(error)) from None
         raise
+
+
+@contextmanager
+def writing_to(target: str | Path) -> Iterator[None]:
+    """Name a path that the user chose for a result, if it cannot be written."""
+    try:
+        yield
+    except STORAGE_ERRORS as error:
+        raise CubemapError(f"{target} cannot be written. {storage_fault(error)}") from None
 
 
 def check_format(what: str, stored: int, known: int) -> None:

@@ -124,3 +124,18 @@ def test_pixels_are_drawn_in_proportion_to_ground_area(tmp_path, monkeypatch):
     found = np.histogram(sample["latitude"], 16, (0, 80))[0]
     assert chisquare(found, bands / bands.sum() * 5000).pvalue > 0.01
     assert chisquare(np.histogram(sample["longitude"], 15, (0, 30))[0]).pvalue > 0.01
+
+
+@pytest.mark.parametrize(
+    "option", ["--precision=nan", "--expected-accuracy=nan", "--expected-accuracy=rare=nan"]
+)
+def test_a_share_that_is_not_a_number_is_refused(drawn, tmp_path, option):
+    result = cubemap("sample", drawn[0], "-o", tmp_path / "new.csv", option)
+    assert result.exit_code == 2
+    assert "nan is not a number. Give a share" in result.stderr
+
+
+def test_the_finest_precision_takes_every_pixel(tmp_path):
+    path = write_map(tmp_path / "m.tif", np.ones((9, 9), np.uint8))
+    result = cubemap_json("sample", path, "-o", tmp_path / "s.csv", "--precision", 1e-300)
+    assert result["size"] == 81

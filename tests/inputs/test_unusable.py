@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 
-from cubemap import CubemapError, assess
+from cubemap import CubemapError, assess, load_model
 from cubemap.catalog.providers import provider_of
 from cubemap.job.load import load_job
 from cubemap.models.forest.trees import Forest
@@ -98,3 +98,13 @@ def test_a_forest_is_never_unpickled(tmp_path):
         with pytest.raises(CubemapError, match=cause):
             Forest.from_bytes(content)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [("a\0b", r"'a\\x00b' holds a NUL"), ("a" * 300, "too long"), ("~nobody-here/a", "no card")],
+    ids=["nul", "long", "home"],
+)
+def test_a_model_at_an_impossible_path_gets_a_message(path, message):
+    with pytest.raises(CubemapError, match=message):
+        load_model(path)
