@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,12 +13,12 @@ import shapely
 from numpy.typing import NDArray
 from rasterio.io import DatasetReader
 
-from cubemap.catalog.access import Access
+from cubemap.catalog.access import Access, ReadError
 from cubemap.catalog.files import ClassFiles
 from cubemap.catalog.find import find_scenes
 from cubemap.catalog.scenes import Scene
 from cubemap.cube import radiometry
-from cubemap.cube.mosaic import Mosaic
+from cubemap.cube.mosaic import Mosaic, SceneError
 from cubemap.errors import CubemapError
 from cubemap.grid import NO_CLASS, Grid, pixel_box
 from cubemap.inputs.class_rasters import read_class_names
@@ -32,6 +34,16 @@ GROUP = 32
 """The pixels drawn from a square of this many a side are held out together."""
 LARGEST_NUMBER = 2**24 - 1
 """Pixels are read as float32, in which larger numbers run together."""
+
+
+@contextmanager
+def _reading_labels() -> Iterator[None]:
+    """Labels are read as scenes are, but have no key with which to leave a file out."""
+    try:
+        yield
+    except (ReadError, SceneError) as error:
+        fault = str(error).partition(", or set skip_bad_scenes")[0]
+        raise CubemapError(f"labels: {fault}, or take it out of labels.path.") from None
 
 
 @dataclass(frozen=True)
@@ -97,6 +109,7 @@ class LabelRasters:
         spelt = zip(names, unify_spellings(names.values()), strict=True)
         return {number: name or str(number) for number, name in spelt}
 
+    @_reading_labels()
     def _stated_names(self) -> dict[int, str]:
         """The names in all of the files, which must agree."""
         names: dict[int, str] = {}
@@ -112,6 +125,7 @@ class LabelRasters:
         return names
 
 
+@_reading_labels()
 def read_label_rasters(file: LabelFile) -> LabelRasters:
     source = ClassFiles(files=(file.path,), crs=file.crs)
     inventory = find_scenes("labels", source, None, None, None)
@@ -147,6 +161,7 @@ class _Reader:
     def _near(self, window: Window) -> NDArray[np.intp]:
         return np.flatnonzero(shapely.intersects(self.footprints, pixel_box(window.padded(1))))
 
+    @_reading_labels()
     def _read(self, near: NDArray[np.intp], window: Window) -> radiometry.Values:
         mosaic = Mosaic(self.grid.geobox, self.files.access, radiometry.numbers, average=False)
         [values] = mosaic.read([self.files.scenes[i] for i in near], [self.files.band], window)

@@ -18,6 +18,7 @@ from cubemap.job.schema import GridSettings
 from cubemap.job.sources import Source
 from cubemap.samples.labels import read_labels
 from tests.assessment.simulated import CRS, TRANSFORM, point, write_map, write_shapes
+from tests.scenes import write_raster
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
 
@@ -179,3 +180,12 @@ def test_class_numbers_that_would_run_together_are_refused(tmp_path):
     path = write_map(tmp_path / "a.tif", TRUTH + np.uint32(3_301_010_100))
     with pytest.raises(CubemapError, match="class numbers end at 16,777,215"):
         labels_in(path)
+
+
+@pytest.mark.parametrize("kept_bytes", [20, -600], ids=["header", "pixels"])
+def test_an_unreadable_label_raster_gets_advice_that_fits_labels(tmp_path, kept_bytes):
+    path = write_raster(tmp_path / "a.tif", TRUTH, TRANSFORM, CRS)
+    path.write_bytes(path.read_bytes()[:kept_bytes])
+    with pytest.raises(CubemapError, match=r"Cannot read .*a\.tif.*out of labels\.path") as caught:
+        labels_in(path)
+    assert "skip_bad_scenes" not in str(caught.value)
