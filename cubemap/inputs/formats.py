@@ -5,8 +5,8 @@ import io
 import json
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -124,6 +124,23 @@ def _kml_layers(file: VectorFile) -> list[FileLayer]:
     return [FileLayer("all", columns, lambda: pd.concat([folder.read() for folder in folders]))]
 
 
+def _geojson_layers(file: VectorFile) -> list[FileLayer]:
+    """GDAL passes over a feature whose type is misspelt, without a word."""
+
+    def read(layer: FileLayer) -> GeoDataFrame:
+        frame, listed = layer.read(), 0
+        with suppress(OSError, ValueError, KeyError, TypeError):  # GDAL reads looser forms too.
+            listed = len(json.loads(Path(file.path).read_bytes())["features"])
+        if listed > len(frame):
+            raise CubemapError(
+                f"{file.path} lists {listed:,} features, and only {len(frame):,} can be read. "
+                'Give each one "type": "Feature", spelt just so.'
+            )
+        return frame
+
+    return [replace(layer, read=partial(read, layer)) for layer in _gdal_layers(file)]
+
+
 def _parquet_layers(file: VectorFile) -> list[FileLayer]:
     import pyarrow.parquet
 
@@ -180,6 +197,7 @@ def _table_layers(file: VectorFile, name: str, rows: Rows) -> list[FileLayer]:
 
 _LISTERS: dict[str, Callable[[VectorFile], list[FileLayer]]] = {
     ".zip": _zipped_layers,
+    **dict.fromkeys((".geojson", ".json"), _geojson_layers),
     **dict.fromkeys((".kml", ".kmz"), _kml_layers),
     **dict.fromkeys((".parquet", ".geoparquet"), _parquet_layers),
     **dict.fromkeys((".csv", ".tsv", ".txt"), _text_layers),

@@ -187,3 +187,11 @@ def test_a_swap_that_stays_on_earth_is_found_against_the_region():
     region = shapely.box(3, 50, 5, 52)
     assert "swapped" in why_outside(gpd.GeoSeries.from_xy([51], [4], crs=4326), region, 4326)
     assert "20.000" in why_outside(gpd.GeoSeries.from_xy([20], [4], crs=4326), region, 4326)
+
+
+@pytest.mark.parametrize("spelling", ['"type": "feature", ', ""])
+def test_a_geojson_feature_that_gdal_would_pass_over_is_refused(tmp_path, spelling):
+    path = tmp_path / "a.geojson"
+    path.write_text(POINTS.to_json().replace('"type": "Feature", ', spelling, 1))
+    with pytest.raises(CubemapError, match=r'a\.geojson lists 4 features, and only 3 .*"Feature"'):
+        read(path)
