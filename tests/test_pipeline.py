@@ -5,15 +5,20 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import geopandas
 import numpy as np
+import pandas as pd
 import pytest
 import rasterio
 import shapely
+from click.testing import CliRunner
 
 import cubemap
 from cubemap import CubemapError
+from cubemap.cli import main
+from cubemap.inputs.class_rasters import read_class_names
 from tests.scenes import CRS, north_up, read_band, two_crop_job, write_labels
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -135,6 +140,38 @@ def test_a_vote_spans_tiles(again, tmp_path):
     np.testing.assert_array_equal(read_band(tmp_path / "out" / "pixel_map.tif"), TRUTH)
     [parcel] = geopandas.read_parquet(tmp_path / "out" / "parcels.parquet").to_dict("records")
     assert (parcel["name"], parcel["class"]) == ("across", "maize")
+
+
+def test_chinese_and_accented_names_reach_every_product(again, tmp_path, monkeypatch):
+    names = {"maize": "maïs", "rice": "水稻"}
+    both = list(names.values())
+    for role in ("labels", "reference"):
+        points = geopandas.read_file(again[role]["path"])
+        points.assign(crop=points["crop"].map(names)).to_file(tmp_path / f"{role}.gpkg")
+        again[role] = {"path": str(tmp_path / f"{role}.gpkg"), "column": "crop"}
+    halves = [shapely.box(*north_up() @ (col, 48), *north_up() @ (col + 24, 0)) for col in (0, 24)]
+    geopandas.GeoDataFrame(geometry=halves, crs=CRS).to_file(tmp_path / "fields.gpkg")
+    cubemap.run(again | {"parcels": {"path": str(tmp_path / "fields.gpkg"), "geopackage": True}})
+    monkeypatch.chdir(tmp_path / "out")
+    for command in ("sample map.tif -o sample.gpkg", "change pixel_map.tif map.tif -o ."):
+        printed = CliRunner().invoke(main, command, catch_exceptions=False).stdout
+        assert all(name in printed for name in both)
+
+    assert list(geopandas.read_parquet("parcels.parquet")["class"]) == both
+    assert list(geopandas.read_file("parcels.gpkg")["class"]) == both
+    assert set(geopandas.read_file("sample.gpkg")["stratum"]) == set(both)
+    assert list(pd.read_csv("areas.csv")["class"]) == both
+    assert list(pd.read_csv("change.csv")["from"]) == both
+    assert cubemap.load_model("model").classes == both
+    summary = json.loads(Path("summary.json").read_bytes())
+    assert summary["classes"] == list(summary["accuracy"]["classes"]) == both
+    listed = json.loads(Path("item.json").read_bytes())["assets"]["map"]["classification:classes"]
+    assert [each["title"] for each in listed] == both
+    for file in ("map.tif", "pixel_map.tif", "change.tif"):
+        with rasterio.open(file) as raster:
+            assert [text.split()[-1] for text in read_class_names(raster).values()] == both
+    for file in ("report.html", "map.tif.aux.xml", "pixel_map.tif.aux.xml", "change.tif.aux.xml"):
+        assert all(name in Path(file).read_text("utf-8") for name in both), file
 
 
 def test_gaps_like_the_regions_are_mapped_and_a_pixel_never_seen_is_not(tmp_path):
