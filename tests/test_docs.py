@@ -37,6 +37,7 @@ NOT_RUN = {
     "python -m benchmarks": "takes minutes",
 }
 SMALL_DEFAULTS = {"demo": {"size": 96}, "season": {"dates": 2, "trees": 4, "samples": 200}}
+YEARS = range(2020, date.today().year + 3)
 READERS_FILES = {
     "out/demo": ".",
     "map.tif": "map.tif",
@@ -48,11 +49,8 @@ READERS_FILES = {
     "survey.gpkg": "simulated/labels.gpkg",
     "check.gpkg": "simulated/reference.gpkg",
     "check.csv": "simulated/reference.gpkg",
-    "out/2025": ".",
-    **{
-        f"surveys/{year}.gpkg": "simulated/labels.gpkg"
-        for year in range(2020, date.today().year + 3)
-    },
+    **{f"out/{year}": "." for year in YEARS},
+    **{f"surveys/{year}.gpkg": "simulated/labels.gpkg" for year in YEARS},
 }
 """What the pages take a reader to have, and the demo's file that stands in for each."""
 RESULTS = {
