@@ -1,6 +1,6 @@
-"""The one exception that users see."""
+"""The one exception that users see, and phrases for its messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -14,3 +14,9 @@ def suggestion(given: object, known: Iterable[object]) -> str:
     if nearest := get_close_matches(str(given).casefold(), names, n=1):
         return f"Did you mean '{names[nearest[0]]}'?"
     return f"Choose from: {', '.join(names.values())}."
+
+
+def some(names: Sequence[str], shown: int = 3) -> str:
+    """The first few of `names`, and the number of the others."""
+    others = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + others

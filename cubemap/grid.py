@@ -14,7 +14,6 @@ from odc.geo.geobox import GeoBox
 from pyproj import CRS
 from shapely.geometry.base import BaseGeometry
 
-from cubemap.sensors import NO_CLASS as NO_CLASS
 from cubemap.window import Window
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from cubemap.assessment.reference import Reference
 from cubemap.assessment.tally import Tally
 from cubemap.assessment.zonal import UNITS_FOR_AN_INTERVAL, estimate_zones
 from cubemap.assessment.zones import OUTSIDE_ZONES
-from cubemap.errors import CubemapError
+from cubemap.errors import CubemapError, some
 from cubemap.inputs.classes import match_classes, sort_classes
 from cubemap.inputs.placement import why_outside
 from cubemap.metrics.confusion import accuracies, confusion_matrix
@@ -27,6 +28,7 @@ _HOW_TO_GET_AREAS = (
     "declare the design of this one as stratified (by this map's classes) or random."
 )
 _LEAST_MAPPED_SHARE = 0.95
+_some = partial(some, shown=10)
 _LEFT_OUT = {
     "unlabelled": "have no label or no location",
     "training": "are also training labels",
@@ -67,15 +69,15 @@ def partly_mapped(placed: Placed, tally: Tally) -> list[str]:
         return []
     on_grid = mapped + tally.classless_ha[:-1]
     shares = placed.zones_on_grid * np.divide(mapped, on_grid, where=on_grid > 0, out=0 * mapped)
-    partial = [
+    cut = [
         f"{zones.names[row]} ({shares[row]:.0%})"
         for row in np.argsort(shares, kind="stable")
         if shares[row] < _LEAST_MAPPED_SHARE
     ]
     warning = (
-        f"Some zones are only partly mapped, and their areas hold for that part: {_some(partial)}."
+        f"Some zones are only partly mapped, and their areas hold for that part: {_some(cut)}."
     )
-    return [warning] if partial else []
+    return [warning] if cut else []
 
 
 def describe_accuracy(placed: Placed, tally: Tally, map_names: Sequence[str]) -> dict[str, Any]:
@@ -257,7 +259,3 @@ def _warnings(
 
 def _left_out(units: dict[str, int]) -> str:
     return ", ".join(f"{units[key]} {why}" for key, why in _LEFT_OUT.items() if units[key])
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

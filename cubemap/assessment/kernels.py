@@ -1,8 +1,9 @@
 """The two loops that touch every pixel."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from cubemap.compiling import kernel
 
 # A block of classes holds an index from 0, or one of these.
 UNMAPPED, OUTSIDE, UNSEEN = -1, -2, -3
@@ -10,7 +11,7 @@ SLOTS = 1 << 16
 _LANES = 4
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def recode(
     values: NDArray[np.integer],
     keys: NDArray[np.integer],
@@ -23,7 +24,7 @@ def recode(
         out[i] = codes[slot] if values.itemsize <= 2 or keys[slot] == values[i] else UNSEEN
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def add_spans(
     classes: NDArray[np.int16],
     spans: NDArray[np.int64],

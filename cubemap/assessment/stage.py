@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cubemap.assessment.checks import Checks, Placed, place, read_checks
+from cubemap.assessment.checks import Checks, Placed, place
 from cubemap.inputs.classes import match_classes
 from cubemap.runtime.engines import Unit, in_process, on_dask
 from cubemap.runtime.fingerprints import fingerprint
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from cubemap.runtime.runner import Runner
     from cubemap.samples.labels import Labels
 
-__all__ = ["Checks", "assess_map", "read_checks"]
 
 _BLOCKS_WORTH_WORKERS = 16
 _MASK_BLOCK = 256

@@ -8,8 +8,9 @@ from itertools import pairwise
 import shapely
 from shapely.geometry.base import BaseGeometry
 
-from cubemap.catalog.listings import Notes, some
+from cubemap.catalog.listings import Notes
 from cubemap.catalog.scenes import Pass
+from cubemap.errors import some
 from cubemap.job.period import Period
 
 # Footprints are drawn roughly, and swath edges move a little from pass to pass.
@@ -51,7 +52,7 @@ def report_gaps(passes: Sequence[Pass], region: BaseGeometry | None, notes: Note
     if partial:
         notes.warn(
             f"there are gaps in coverage: {len(partial)} of {len(passes)} passes cover only part "
-            f"of what their orbit covers on other dates: {some(partial)}."
+            f"of what their orbit covers on other dates: {some(sorted(partial))}."
         )
 
 

@@ -10,9 +10,10 @@ from cubemap.catalog.filters import Filters
 from cubemap.catalog.headers import Header, read_versions
 from cubemap.catalog.images import list_images, usable_headers, with_sidecars
 from cubemap.catalog.items import FIRST_BASELINE_WITH_OFFSET, baseline_in
-from cubemap.catalog.listings import Listing, Notes, Offset, some
+from cubemap.catalog.listings import Listing, Notes, Offset
 from cubemap.catalog.names import Name, date_in, is_opera, parse_name
 from cubemap.catalog.scenes import Asset
+from cubemap.errors import some
 from cubemap.job.sources import Source
 from cubemap.sensors import BAND_NAMES, IMAGE, OPTICAL, POLARISATIONS, RADAR, SCENE_CLASSES, Sensor
 
@@ -56,7 +57,7 @@ def list_image_files(
     on_top = {(listing.time, listing.footprint.wkb): listing.id for listing in reversed(listings)}
     if hidden := {listing.id for listing in listings} - set(on_top.values()):
         filters.notes.warn(
-            f"{some(list(hidden))} lie exactly under other files, and show only through their "
+            f"{some(sorted(hidden))} lie exactly under other files, and show only through their "
             "gaps. If the files are dates or bands of a series, add date_pattern or sensor."
         )
     return listings, sidecars
@@ -97,7 +98,7 @@ def _without_extras(names: list[Name]) -> list[Name]:
 
 
 def _in_period(names: list[Name], pattern: str | None, filters: Filters) -> list[Name]:
-    if undated := [name.href for name in names if name.time is None]:
+    if undated := sorted(name.href for name in names if name.time is None):
         raise filters.notes.error(
             f"no date {f'like {pattern} ' if pattern else ''}is in the name of {some(undated)}. "
             "Say how dates are written with date_pattern, as in date_pattern: '%d.%m.%Y'."

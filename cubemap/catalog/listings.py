@@ -10,7 +10,7 @@ from pathlib import Path
 from shapely.geometry.base import BaseGeometry
 
 from cubemap.catalog.scenes import Asset, Scene
-from cubemap.errors import CubemapError
+from cubemap.errors import CubemapError, some
 
 ABSENT = "absent"
 """The version of a local file that does not exist."""
@@ -74,22 +74,16 @@ class Notes:
     def skip(self, scenes: list[str], reason: str) -> None:
         self.skipped += [{"source": self.source, "scene": s, "reason": reason} for s in scenes]
         if scenes:
-            self.warn(f"left out {some(scenes)}: {reason}")
+            self.warn(f"left out {some(sorted(scenes))}: {reason}")
 
     def bad(self, scenes: list[str], reason: str) -> None:
         """Skip faulty scenes if the job allows that, and else stop."""
         if scenes and not self.may_skip:
             raise self.error(
-                f"cannot use {some(scenes)}: {reason} Mend that, or set skip_bad_scenes: true "
-                "to leave such scenes out."
+                f"cannot use {some(sorted(scenes))}: {reason} Mend that, or set "
+                "skip_bad_scenes: true to leave such scenes out."
             )
         self.skip(scenes, reason)
-
-
-def some(names: list[str], shown: int = 3) -> str:
-    """The first few of `names`, and the number of the others."""
-    others = f" and {len(names) - shown} more" if len(names) > shown else ""
-    return ", ".join(sorted(names)[:shown]) + others
 
 
 def local_version(path: str) -> str:

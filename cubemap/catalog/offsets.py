@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from cubemap.catalog.access import Access, ReadError
 from cubemap.catalog.items import FIRST_BASELINE_WITH_OFFSET
-from cubemap.catalog.listings import Listing, Notes, Offset, some
+from cubemap.catalog.listings import Listing, Notes, Offset
 from cubemap.catalog.scenes import Asset
 from cubemap.catalog.web import THREADS
+from cubemap.errors import some
 from cubemap.job.fields import is_url
 from cubemap.runtime.fingerprints import fingerprint
 from cubemap.runtime.progress import progress
@@ -86,7 +87,7 @@ def _of(listings: Sequence[Listing], *claims: Offset) -> list[Listing]:
 
 
 def _named(cases: Cases, verdict: Verdict) -> list[str]:
-    return [listing.id for listing, found in cases if found == verdict]
+    return sorted(listing.id for listing, found in cases if found == verdict)
 
 
 def _by_proof(cases: Cases, twins: Callable[[], dict[str, Listing]], notes: Notes) -> list[Listing]:
@@ -205,9 +206,9 @@ def _with_verdicts(
             notes.skip([listing.id], unread[key])
         else:
             cases.append((listing, known.get(key, "undecided")))
-    if unchecked := [
+    if unchecked := sorted(
         one.id for key, one in listings if key in unread and one.offset != Offset.DOUBTFUL
-    ]:
+    ):
         notes.warn(f"the offset of {some(unchecked)} could not be checked: a file is unreadable.")
     return cases
 

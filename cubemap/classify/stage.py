@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from cubemap.classify.maps import ClassMap
 from cubemap.cube.layers import Layer, Versions, open_layer
 from cubemap.cube.stack import Stack
-from cubemap.grid import NO_CLASS
 from cubemap.models.bundle import Model
 from cubemap.models.classifiers import classifier_of
 from cubemap.models.contract import Classifier
@@ -21,6 +20,7 @@ from cubemap.runtime.engines import WORKER_BYTES, Engine, Unit, on_dask, on_ray_
 from cubemap.runtime.fingerprints import fingerprint
 from cubemap.runtime.runner import Runner
 from cubemap.samples.gaps import too_sparse
+from cubemap.sensors import NO_CLASS
 from cubemap.window import Window
 
 STEP = "classify"

@@ -55,7 +55,7 @@ def _check_target(out: str | None, plot: str | None, places: str) -> None:
 
 def _write(table: Any, out: str) -> None:
     from cubemap.products.tables import write_csv
-    from cubemap.query.files import save
+    from cubemap.runtime.storage import save
 
     if Path(out).suffix.lower() == ".parquet":
         save(table.to_parquet(index=False), out)

@@ -22,11 +22,12 @@ from cubemap.demo.job import job_text
 from cubemap.demo.land import Land, draw_land, draw_townships
 from cubemap.demo.scenes import write_catalog
 from cubemap.errors import CubemapError
-from cubemap.grid import NO_CLASS, Grid, burn, pixel_box
+from cubemap.grid import Grid, burn, pixel_box
 from cubemap.inputs.class_rasters import class_tags
 from cubemap.products.cog import BLOCK, as_ranges, writing_cog
 from cubemap.runtime.progress import say
 from cubemap.runtime.storage import Folder
+from cubemap.sensors import NO_CLASS
 
 INPUTS = "simulated"
 RECORD = "county.json"

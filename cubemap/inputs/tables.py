@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import shapely
@@ -12,6 +13,7 @@ from geopandas import GeoDataFrame
 from cubemap.errors import CubemapError
 from cubemap.inputs.classes import class_key, class_name
 from cubemap.inputs.placement import fits_degrees, given_crs
+from cubemap.inputs.vectors import find_column
 from cubemap.job.fields import VectorFile
 
 Rows = Sequence[Sequence[Any]]
@@ -42,7 +44,16 @@ class Header:
 
 
 def find_header(rows: Rows, file: VectorFile) -> Header | None:
-    """The first row that names coordinates. Titles and notes may stand above it."""
+    """The first row that names coordinates and any label column. Titles may stand above it.
+
+    If none has that column, the first with coordinates tells which columns there are.
+    """
+    headers, wanted = list(_rows_with_coordinates(rows, file)), getattr(file, "column", None)
+    labelled = (each for each in headers if wanted and find_column(each.columns, wanted))
+    return next(chain(labelled, headers), None)
+
+
+def _rows_with_coordinates(rows: Rows, file: VectorFile) -> Iterator[Header]:
     crs = given_crs(file)
     kinds = (_PLANE, _DEGREES, _WKT) if crs and crs.is_projected else (_DEGREES, _PLANE, _WKT)
     for number, row in enumerate(rows[:_HEADER_WITHIN_ROWS]):
@@ -51,8 +62,7 @@ def find_header(rows: Rows, file: VectorFile) -> Header | None:
         for axes in kinds:
             found = [[keys.index(name) for name in names if name in keys] for names in axes]
             if all(found):
-                return Header(number, columns, [positions[0] for positions in found])
-    return None
+                yield Header(number, columns, [positions[0] for positions in found])
 
 
 def points_of(rows: Rows, header: Header, file: VectorFile) -> GeoDataFrame:

@@ -13,6 +13,7 @@ from cubemap.cube.stack import Stack
 from cubemap.job.parcels import ParcelSettings, SegmentSettings
 from cubemap.models.bundle import Card
 from cubemap.models.forest.fit import fit_forest
+from cubemap.models.forest.trees import Forest
 from cubemap.models.parcel_card import target_of
 from cubemap.models.parcel_forest import ParcelForest, with_discriminants
 from cubemap.models.segmentation import learn_segmentation
@@ -69,7 +70,8 @@ def learn_parcel_rule(
     steps, places = float_steps(samples.values), (samples.rows, samples.cols)
     around = read_surroundings(runner, outlines, stack, versions, steps, places)
     follows = next_dates(stack.features)
-    trial = Trial(samples, around, follows, steps, len(card.classes), card.settings["seed"], target)
+    n_classes, seed, threads = len(card.classes), card.settings["seed"], runner.cluster.workers
+    trial = Trial(samples, around, follows, steps, n_classes, seed, target, threads)
     validation = None if held_out is None else trial.validate(folds)
     rule, reason = choose_rule(validation)
     if settings.rule == "forest":
@@ -105,6 +107,7 @@ class Trial:
     n_classes: int
     seed: int
     target: int | None
+    threads: int | None = None
 
     def validate(self, folds: NDArray[np.int64]) -> dict[str, Any] | None:
         """The share of held-out labels that each rule gets right, or None if none can be held out.
@@ -145,10 +148,11 @@ class Trial:
         weights = np.r_[np.bincount(pair, samples.weights[held]), own.weights]
         along = fit_discriminants(means, classes, self.follows, len(np.unique(samples.groups)))
         values = with_discriminants(means.T, along).T
-        forest = fit_forest(
-            values, classes, weights, n_classes=self.n_classes, trees=trees, seed=self.seed
-        )
-        return ParcelForest(forest, along, self.steps)
+        return ParcelForest(self._fit(values, classes, weights, trees), along, self.steps)
+
+    def _fit(self, values: Any, classes: Any, weights: Any, trees: int) -> Forest:
+        growth: dict[str, Any] = {"n_classes": self.n_classes, "threads": self.threads}
+        return fit_forest(values, classes, weights, trees=trees, seed=self.seed, **growth)
 
     def _shuffled(self, which: NDArray[np.bool_]) -> NDArray[np.int64]:
         return np.random.default_rng(self.seed).permutation(np.flatnonzero(which))
@@ -156,14 +160,7 @@ class Trial:
     def _vote(self, train: NDArray[np.bool_], parcels: NDArray[np.int64]) -> NDArray[np.uint8]:
         """The class that each parcel's voters elect, each classified by a forest on `train`."""
         samples = self.samples.take(self._shuffled(train)[:MOST_PIXELS])
-        forest = fit_forest(
-            samples.values,
-            samples.classes,
-            samples.weights,
-            n_classes=self.n_classes,
-            trees=TRIAL_TREES,
-            seed=self.seed,
-        )
+        forest = self._fit(samples.values, samples.classes, samples.weights, TRIAL_TREES)
         voting = np.isin(self.around.voter_parcel, parcels)
         probabilities = forest.probabilities(np.ascontiguousarray(self.around.voters[voting].T))
         tally = count_votes(

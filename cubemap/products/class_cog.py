@@ -10,10 +10,10 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from odc.geo.geobox import GeoBox
 from rasterio.io import DatasetWriter
 
-from cubemap.grid import NO_CLASS
 from cubemap.inputs.class_rasters import class_tags
 from cubemap.products.cog import writing_cog
 from cubemap.products.colours import as_rgb, class_colours
+from cubemap.sensors import NO_CLASS
 
 # The name, GDAL type and GDAL usage of each column of the attribute table.
 _COLUMNS = (("Value", 0, 5), ("Class", 2, 2), ("Red", 0, 6), ("Green", 0, 7), ("Blue", 0, 8))

@@ -11,10 +11,10 @@ from rasterio.io import DatasetWriter
 
 from cubemap.classify.maps import ClassMap
 from cubemap.cube.layers import Layer
-from cubemap.grid import NO_CLASS
 from cubemap.products.class_cog import writing_class_cog
 from cubemap.products.cog import BLOCK, as_ranges, writing_cog
 from cubemap.products.colours import as_rgb
+from cubemap.sensors import NO_CLASS
 
 PICTURE_PIXELS = 1600
 

@@ -14,9 +14,10 @@ from shapely.geometry import mapping
 from shapely.geometry.base import BaseGeometry
 
 from cubemap import __version__
-from cubemap.grid import NO_CLASS, Grid
+from cubemap.grid import Grid
 from cubemap.lonlat import joined_at_date_line, to_lonlat
 from cubemap.runtime.fingerprints import fingerprint
+from cubemap.sensors import NO_CLASS
 
 PROJECTION = "https://stac-extensions.github.io/projection/v2.0.0/schema.json"
 CLASSIFICATION = "https://stac-extensions.github.io/classification/v2.0.0/schema.json"

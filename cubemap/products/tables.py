@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cubemap.runtime.storage import Folder
+from cubemap.runtime.storage import save
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -24,8 +24,7 @@ def write_csv(frame: DataFrame, path: str | Path) -> None:
     safe = frame.rename(columns=_as_text)
     for name in safe.select_dtypes(exclude=["number", "datetime", "bool"]):
         safe[name] = safe[name].map(_as_text)
-    folder, _, name = str(Folder.at(path)).rpartition("/")
-    Folder(folder).write(name, safe.to_csv(index=False, lineterminator="\r\n").encode("utf-8-sig"))
+    save(safe.to_csv(index=False, lineterminator="\r\n").encode("utf-8-sig"), path)
 
 
 def _as_text(cell: Any) -> Any:

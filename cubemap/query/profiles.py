@@ -12,7 +12,7 @@ import pandas as pd
 from cubemap.errors import CubemapError, suggestion
 from cubemap.inputs.classes import sort_classes, unify_spellings
 from cubemap.inputs.vectors import find_column
-from cubemap.query.files import save
+from cubemap.runtime.storage import save
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cubemap.errors import CubemapError
-from cubemap.grid import NO_CLASS, Grid
+from cubemap.grid import Grid
 from cubemap.job.labels import LabelFile
+from cubemap.sensors import NO_CLASS
 from cubemap.window import Window
 
 if TYPE_CHECKING:

@@ -20,13 +20,14 @@ from cubemap.catalog.scenes import Scene
 from cubemap.cube import radiometry
 from cubemap.cube.mosaic import Mosaic, SceneError
 from cubemap.errors import CubemapError
-from cubemap.grid import NO_CLASS, Grid, pixel_box
+from cubemap.grid import Grid, pixel_box
 from cubemap.inputs.class_rasters import read_class_names
 from cubemap.inputs.classes import class_key, unify_spellings
 from cubemap.job.labels import LabelFile
 from cubemap.lonlat import from_lonlat
 from cubemap.runtime.fingerprints import fingerprint
 from cubemap.samples.labels import PIXEL_BUDGET, Draw, LabelPixels, check_classes
+from cubemap.sensors import NO_CLASS
 from cubemap.window import Window
 
 BLOCK = 1024

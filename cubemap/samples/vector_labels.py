@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from shapely.geometry.base import BaseGeometry
 
 from cubemap.errors import CubemapError
-from cubemap.grid import NO_CLASS, Grid, burn, pixel_box
+from cubemap.grid import Grid, burn, pixel_box
 from cubemap.inputs.classes import class_key, match_classes, sort_classes, unify_spellings
 from cubemap.inputs.labelled import read_labelled
 from cubemap.inputs.placement import why_outside
 from cubemap.job.labels import LabelFile
 from cubemap.runtime.fingerprints import fingerprint
 from cubemap.samples.labels import PIXEL_BUDGET, Draw, LabelPixels, check_classes
+from cubemap.sensors import NO_CLASS
 from cubemap.window import Window
 
 if TYPE_CHECKING:

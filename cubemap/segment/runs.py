@@ -32,21 +32,34 @@ def runs_of_polygons(polygons: NDArray[Any], window: Window) -> Runs:
 
     A centre on a border that two polygons share goes to exactly one of them.
     """
-    parts, polygon_of_part = shapely.get_parts(polygons, return_index=True)
+    return runs_of_edges(*edges_of(polygons), window)
+
+
+def edges_of(shapes: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    """Each edge as x and y of its upper and then its lower end, and the shape that it is of.
+
+    Both owners of an edge must work from the same end, or they would round differently.
+    """
+    parts, shape_of_part = shapely.get_parts(shapes, return_index=True)
     rings, part_of_ring = shapely.get_rings(parts, return_index=True)
     points, ring = shapely.get_coordinates(rings, return_index=True)
     edge = np.flatnonzero(ring[1:] == ring[:-1])
-    # Both owners of an edge must work from the same end, or they would round differently.
     rises = points[edge, 1] > points[edge + 1, 1]
-    (x0, y0), (x1, y1) = points[edge + rises].T, points[edge + ~rises].T
+    ends = np.hstack([points[edge + rises], points[edge + ~rises]])
+    return ends, shape_of_part[part_of_ring[ring[edge]]]
+
+
+def runs_of_edges(edges: NDArray[np.float64], owners: NDArray[np.int64], window: Window) -> Runs:
+    x0, y0, x1, y1 = edges.T
     top, bottom = (_first_centre(y, window.row, window.bottom) for y in (y0, y1))
     crossed, row = spread(top, bottom - top)
     x = x0[crossed] + (row + 0.5 - y0[crossed]) * (x1 - x0)[crossed] / (y1 - y0)[crossed]
     col = _first_centre(x, window.col, window.right)
-    parcel = polygon_of_part[part_of_ring[ring[edge[crossed]]]]
-    order = np.lexsort((col, row, parcel))
-    enter, leave = order[::2], order[1::2]
-    runs = np.column_stack([parcel[enter], row[enter], col[enter], col[leave]]).astype(np.int32)
+    size = owners.max(initial=0) + 1, window.height, window.width + 1
+    crossings = np.ravel_multi_index((owners[crossed], row - window.row, col - window.col), size)
+    owner, row, col = np.unravel_index(np.sort(crossings), size)
+    runs = np.column_stack([owner[::2], row[::2], col[::2], col[1::2]]).astype(np.int32)
+    runs[:, ROW:] += np.array([window.row, window.col, window.col], np.int32)
     return runs[runs[:, START] < runs[:, STOP]]
 
 

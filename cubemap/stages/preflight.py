@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import shapely
 
-from cubemap.assessment.stage import Checks, read_checks
+from cubemap.assessment.checks import Checks, read_checks
 from cubemap.catalog.find import Inventory, find_scenes
 from cubemap.cube.gridding import choose_grid, distinct_scenes, rough_pixel_metres
 from cubemap.cube.planning import SourcePlan, plan_source

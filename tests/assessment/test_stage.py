@@ -5,7 +5,8 @@ from odc.geo.geobox import GeoBox
 from scipy.stats import binomtest
 
 from cubemap.assessment import stage, tally
-from cubemap.assessment.stage import assess_map, read_checks
+from cubemap.assessment.checks import read_checks
+from cubemap.assessment.stage import assess_map
 from cubemap.classify.maps import ClassMap
 from cubemap.cube.layers import Versions, open_layer
 from cubemap.grid import Grid

@@ -12,11 +12,12 @@ from cubemap.catalog.find import find_scenes
 from cubemap.cube.gridding import choose_grid
 from cubemap.cube.mosaic import Mosaic
 from cubemap.cube.radiometry import numbers
-from cubemap.grid import NO_CLASS, Grid
+from cubemap.grid import Grid
 from cubemap.job.labels import LabelFile
 from cubemap.job.schema import GridSettings
 from cubemap.job.sources import Source
 from cubemap.samples.labels import read_labels
+from cubemap.sensors import NO_CLASS
 from tests.assessment.simulated import CRS, TRANSFORM, point, write_map, write_shapes
 from tests.scenes import write_raster
 

@@ -12,6 +12,7 @@ from cubemap.inputs.labelled import read_labelled
 from cubemap.inputs.placement import why_outside
 from cubemap.inputs.vectors import read_batches, read_vector
 from cubemap.job.fields import VectorFile
+from cubemap.job.labels import LabelFile
 
 CROPS = ["玉米", "maïs", "no", "NA"]
 POINTS = gpd.GeoDataFrame(
@@ -195,3 +196,9 @@ def test_a_geojson_feature_that_gdal_would_pass_over_is_refused(tmp_path, spelli
     path.write_text(POINTS.to_json().replace('"type": "Feature", ', spelling, 1))
     with pytest.raises(CubemapError, match=r'a\.geojson lists 4 features, and only 3 .*"Feature"'):
         read(path)
+
+
+def test_the_header_is_the_row_with_the_label_column(tmp_path):
+    (tmp_path / "a.csv").write_text(f"Survey of 2023\nGeometry:,points\n{CSV}", "utf-8")
+    file = LabelFile(path=str(tmp_path / "a.csv"), column="Crop")
+    assert_same_points(read_labelled(file, file.column).frame)

@@ -10,10 +10,11 @@ import shapely
 from affine import Affine
 from odc.geo.geobox import GeoBox
 
-from cubemap.assessment.stage import assess_map, read_checks
+from cubemap.assessment.checks import read_checks
+from cubemap.assessment.stage import assess_map
 from cubemap.classify.maps import ClassMap
 from cubemap.cube.layers import Versions, open_layer
-from cubemap.grid import NO_CLASS, Grid
+from cubemap.grid import Grid
 from cubemap.job.assessment import ReferenceFile, ZoneFile
 from cubemap.job.products import ProductSettings
 from cubemap.models.bundle import Card, Model
@@ -22,6 +23,7 @@ from cubemap.runtime.cluster import Cluster
 from cubemap.runtime.fingerprints import fingerprint
 from cubemap.runtime.runner import Runner
 from cubemap.runtime.storage import Folder
+from cubemap.sensors import NO_CLASS
 
 MARKUP = "<img src=x onerror=document.title='ran'>&amp;"
 NAMES = ("=1+1", MARKUP, "甘蔗", "water")

@@ -8,11 +8,12 @@ from odc.geo.geobox import GeoBox
 from scipy.spatial.distance import cdist
 
 from cubemap import CubemapError
-from cubemap.grid import NO_CLASS, Grid
+from cubemap.grid import Grid
 from cubemap.job.labels import LabelFile
 from cubemap.models.validation import cross_validate, scores
 from cubemap.samples.labels import read_labels
 from cubemap.samples.splits import spatial_folds, splits
+from cubemap.sensors import NO_CLASS
 from tests.scenes import CRS, north_up, write_labels, write_raster
 
 
