@@ -131,6 +131,7 @@ def measure() -> Iterator[Row]:
     yield from read_alone(county)
     with Cluster() as cluster, FileServer(county.inputs, latency_s=0.05) as server:
         cluster.start()
+        seconds(with_cubemap, County.simulate(256))  # The workers import what they need.
         ours = seconds(with_cubemap, county)
         yield Row(
             "Cube from local files", "odc-stac", ours, peer_seconds(with_odc_stac, county), 1.5

@@ -1,4 +1,4 @@
-"""LOESS on one core, beside the fastest ready-made smoother, which cannot bear gaps at all."""
+"""Preparation. LOESS is set beside the fastest ready-made smoother, which bears no gaps."""
 
 from collections.abc import Iterator
 from datetime import date, datetime, timedelta
@@ -14,6 +14,7 @@ from cubemap.cube.encoding import encode
 from cubemap.job.period import Period
 from cubemap.job.smoothing import Smooth
 from cubemap.prepare.regular import regularise
+from cubemap.prepare.speckle import refined_lee
 from cubemap.sensors import sentinel_band
 
 PEER = "SciPy's Savitzky-Golay, no gaps"
@@ -34,6 +35,14 @@ def measure() -> Iterator[Row]:
     yield Row("LOESS with 30% gaps, as a job runs it", PEER, ours, default, 4)
     yield Row("The same", f'{PEER}, `mode="nearest"`', ours, nearest, None, "which fits no ends")
     labelled = xr.DataArray(gappy, dims=("time", "pixel"), coords={"time": times})
-    yield Row(
-        "The same, by `cubemap.loess`", PEER, best_of(partial(cubemap.loess, labelled)), default, 4
-    )
+    ours = best_of(partial(cubemap.loess, labelled))
+    yield Row("The same, by `cubemap.loess`", PEER, ours, default, 4, "all cores; SciPy uses one")
+
+    passes = labelled[:, : whole.shape[1] // 4]
+    monthly = Smooth(method="median", by="month")
+    ours = best_of(partial(regularise, stored[:, : passes.shape[1]], times, monthly, period))
+    peer = best_of(lambda: passes.resample(time="MS").median())
+    yield Row("Monthly medians", "xarray's `resample`", ours, peer, None, "one core each")
+
+    power = random.gamma(4.4, 0.02, (2048, 2048)).astype(np.float32)
+    yield Row.alone("Refined Lee, 2048 x 2048", best_of(partial(refined_lee, power)), "one core")

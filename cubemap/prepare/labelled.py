@@ -1,5 +1,6 @@
 """LOESS on xarray's labelled arrays."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ def loess(
     robust: bool = False,
     dim: str = "time",
 ) -> xr.DataArray:
-    """Smooth each series along `dim` as the prepare stage does, in memory or lazily on Dask.
+    """Smooth each series along `dim` as the prepare stage does, on all cores or lazily on Dask.
 
     Parameters
     ----------
@@ -65,6 +66,7 @@ def loess(
             "targets": _days(wanted, wanted),
             "smooth": smooth,
             "fills": list(fills.values()),
+            "threads": 1 if array.chunks else os.cpu_count() or 1,
         },
         input_core_dims=[[dim]],
         output_core_dims=[[dim]],
@@ -87,12 +89,12 @@ def _with_whole_series(array: xr.DataArray, dim: str) -> xr.DataArray:
 
 
 def _along_last_axis(
-    block: NDArray[Any], days: Days, targets: Days, smooth: Smooth, fills: list[Any]
+    block: NDArray[Any], days: Days, targets: Days, smooth: Smooth, fills: list[Any], threads: int
 ) -> NDArray[Any]:
     values = np.moveaxis(block, -1, 0).astype(np.result_type(block.dtype, np.float32), copy=False)
     for fill in fills:
         values = np.where(values == fill, np.nan, values)
-    fitted = smooth_by_loess(values.reshape(len(days), -1), days, targets, smooth, days)
+    fitted = smooth_by_loess(values.reshape(len(days), -1), days, targets, smooth, days, threads)
     return np.moveaxis(fitted.reshape(len(targets), *block.shape[:-1]), 0, -1)
 
 

@@ -4,6 +4,8 @@ Eight pixels are fitted at once. Every pixel goes through the same instructions,
 a tile included, so its result does not depend on its place in the array.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ MAX_LEVERAGE = 4
 BLOCK = 34 * LANES
 """Pixels whose rows stay in the cache. Rows a power of two apart would evict each other."""
 
+BLOCKS_WORTH_A_THREAD = 32
 _TINY = 1e-30  # Products below this lose float32's precision.
 
 # Where each of a block's sums starts. With weight w, offset x in radii and value y, S<k> sums
@@ -39,6 +42,7 @@ def loess(
     radius: float,
     degree: int,
     complete: Array | None = None,
+    threads: int = 1,
 ) -> Array:
     """Local regression with tricube weights (Cleveland 1979) that is safe in gaps.
 
@@ -53,6 +57,8 @@ def loess(
     complete : (target,) array, optional
         With fewer observations than this, a window has a gap, and its fit is kept within the
         range of those that it has. By default, `complete_counts` of `days`.
+    threads : int
+        How many share the pixels.
 
     Returns
     -------
@@ -63,7 +69,7 @@ def loess(
     """
     if complete is None:
         complete = complete_counts(days, targets, radius)
-    return _run(values, find_windows(days, targets, radius), degree, complete)
+    return _run(values, find_windows(days, targets, radius), degree, complete, threads)
 
 
 def fill_linearly(values: Array, days: Days, targets: Days, *, radius: float) -> Array:
@@ -73,7 +79,7 @@ def fill_linearly(values: Array, days: Days, targets: Days, *, radius: float) ->
     return _run(values, windows._replace(stop=windows.first), 1, np.zeros(len(targets)))
 
 
-def _run(values: Array, windows: Windows, degree: int, complete: Array) -> Array:
+def _run(values: Array, windows: Windows, degree: int, complete: Array, threads: int = 1) -> Array:
     whole = values.dtype == np.int16
     real = np.dtype(np.float32 if whole else values.dtype)
     fitted = np.empty((len(windows.targets), values.shape[1]), values.dtype)
@@ -81,7 +87,14 @@ def _run(values: Array, windows: Windows, degree: int, complete: Array) -> Array
     values = np.ascontiguousarray(values).view()
     values.flags.writeable = False  # Dask's blocks are, and one compiled form serves both.
     weights = _weights(windows).astype(real)
-    _smooth(values, windows, weights, degree, complete.astype(real), whole, ceiling, fitted)
+    given = values, windows, weights, degree, complete.astype(real), whole, ceiling, fitted
+    starts = np.arange(0, values.shape[1], BLOCK)
+    threads = min(threads, len(starts) // BLOCKS_WORTH_A_THREAD)
+    if threads < 2:
+        _smooth(*given, starts)
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(partial(_smooth, *given), np.array_split(starts, threads)))
     return fitted
 
 
@@ -103,6 +116,7 @@ def _smooth(
     whole: bool,
     ceiling: float,
     fitted: Array,
+    starts: Array,
 ) -> None:
     real, n_rows = weights.dtype, len(windows.rows)
     block = np.zeros(n_rows * BLOCK, real)
@@ -110,7 +124,7 @@ def _smooth(
     before = np.full((n_rows + 1, 2 * BLOCK), np.nan, real)
     after = np.full((n_rows + 1, 2 * BLOCK), np.nan, real)
     sums, result = np.empty(END, real), np.empty(BLOCK, real)
-    for start in range(0, values.shape[1], BLOCK):
+    for start in starts:
         pixels = slice(start, start + BLOCK)
         for row in range(n_rows):
             _widen(values[windows.rows[row]][pixels], ceiling, block[row * BLOCK :])

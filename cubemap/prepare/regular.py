@@ -40,11 +40,18 @@ def regularise(
 
 
 def smooth_by_loess(
-    values: NDArray[Any], days: Days, targets: Days, smooth: Smooth, timeline: Days
+    values: NDArray[Any],
+    days: Days,
+    targets: Days,
+    smooth: Smooth,
+    timeline: Days,
+    threads: int = 1,
 ) -> NDArray[Any]:
     """`timeline` has the days of all passes, those that `values` leaves out included."""
     radius, degree = smooth.radius_days, smooth.degree
     if smooth.robust:
         values = without_outliers(values, days, radius=radius, degree=degree)
     complete = complete_counts(timeline, targets, radius)
-    return loess(values, days, targets, radius=radius, degree=degree, complete=complete)
+    return loess(
+        values, days, targets, radius=radius, degree=degree, complete=complete, threads=threads
+    )

@@ -149,3 +149,11 @@ def test_linear_filling_equals_numpy():
         clear = np.flatnonzero(~np.isnan(pixel))
         clear = clear[np.argsort(days[clear])]
         np.testing.assert_allclose(actual, np.interp(DAYS, days[clear], pixel[clear]))
+
+
+def test_threads_change_no_bit():
+    random, days = np.random.default_rng(0), np.arange(0.0, 100, 12)
+    values = random.normal(size=(len(days), 30_001)).astype(np.float32)
+    values[random.random(values.shape) < 0.3] = np.nan
+    one, three = (loess(values, days, days, radius=40, degree=2, threads=n) for n in (1, 3))
+    np.testing.assert_array_equal(one, three)
