@@ -10,8 +10,8 @@ from skl2onnx import to_onnx
 from sklearn.ensemble import RandomForestClassifier
 
 from benchmarks.report import Row, best_of
-from cubemap.models.forest.fit import from_scikit_learn
-from cubemap.models.forest.trees import Forest
+from cubemap.models.forest.fit import fit_forest
+from tests.models.forest.oracles import from_scikit_learn
 
 TILE, DATES, FIELD_PIXELS = 256, 30, 400
 
@@ -37,14 +37,22 @@ CASES = (
 
 
 def measure() -> list[Row]:
-    return [_compare(case) for case in CASES]
+    return [*map(_compare, CASES), *map(_grow, (1500, 50_000))]
+
+
+def _grow(count: int, trees: int = 100) -> Row:
+    samples, classes, _ = _simulate(Case(trees, 10, count, 1))
+    values = samples.astype(np.float32)
+    ours = best_of(lambda: fit_forest(values, classes, n_classes=10, trees=trees, seed=0), 2)
+    peer = best_of(lambda: RandomForestClassifier(trees, n_jobs=-1).fit(values, classes), 1)
+    return Row(f"Growing {trees} trees on {count:,} labels", "scikit-learn", ours, peer, None)
 
 
 def _compare(case: Case) -> Row:
     samples, classes, tile = _simulate(case)
     fitted = RandomForestClassifier(case.trees, n_jobs=-1, random_state=0).fit(samples, classes)
     fitted.set_params(n_jobs=1)
-    forest = Forest.join([from_scikit_learn(tree.tree_) for tree in fitted.estimators_])
+    forest = from_scikit_learn(*fitted.estimators_)
     # Each gets the layout that suits it, outside the timing.
     ours, theirs = np.ascontiguousarray(tile.T), tile.astype(np.float32)
     session = _onnx_session(fitted, theirs[:1])

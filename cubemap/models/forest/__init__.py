@@ -1,1 +1,1 @@
-"""Random forests: grown by scikit-learn, applied by a compiled kernel."""
+"""Random forests: scikit-learn's trees, grown and applied by compiled kernels."""

@@ -11,9 +11,10 @@ from sklearn.ensemble import RandomForestClassifier
 
 from cubemap.cube.encoding import as_float
 from cubemap.errors import CubemapError
-from cubemap.models.forest.fit import fit_forest, from_scikit_learn
+from cubemap.models.forest.fit import fit_forest
 from cubemap.models.forest.trees import Forest
 from cubemap.sensors import MISSING
+from tests.models.forest.oracles import from_scikit_learn
 
 
 def simulate(seed, n, n_features=6, n_classes=3, spread=300, gaps=0.0):
@@ -25,10 +26,6 @@ def simulate(seed, n, n_features=6, n_classes=3, spread=300, gaps=0.0):
     stored = values.clip(-32767, 32767).astype(np.int16)
     stored[random.random(stored.shape) < gaps] = MISSING
     return stored, classes
-
-
-def converted(oracle):
-    return Forest.join([from_scikit_learn(tree.tree_) for tree in oracle.estimators_])
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +64,7 @@ def test_many_votes_and_their_ties_are_exact(trees):
     pixels, _ = simulate(3, 3000)
     expected = oracle.predict_proba(pixels).T
 
-    actual = converted(oracle).probabilities(pixels.T)
+    actual = from_scikit_learn(*oracle.estimators_).probabilities(pixels.T)
 
     np.testing.assert_array_equal(actual, expected.astype(np.float32))
     assert ((expected == expected.max(axis=0)).sum(axis=0) > 1).any()
@@ -82,7 +79,7 @@ def test_deep_trees_on_floats_next_to_their_thresholds():
     edges = np.concatenate([np.nextafter(edges, -np.inf), edges, np.nextafter(edges, np.inf)])
     pixels = np.column_stack([edges, random.permutation(edges)])
 
-    actual = converted(oracle).probabilities(pixels.T)
+    actual = from_scikit_learn(*oracle.estimators_).probabilities(pixels.T)
 
     assert oracle.estimators_[0].get_n_leaves() > 2000
     np.testing.assert_allclose(actual, oracle.predict_proba(pixels).T, atol=1e-7)
@@ -206,3 +203,22 @@ def test_other_files_are_refused(forest):
     for content in (b"", b"text", forest.to_bytes()[:-40], other.getvalue()):
         with pytest.raises(CubemapError, match="damaged"):
             Forest.from_bytes(content)
+
+
+@pytest.mark.parametrize("kind", ["stored", "floats", "flat features"])
+@pytest.mark.parametrize("gaps", [0, 0.2])
+def test_large_trees_have_scikit_learns_very_splits(kind, gaps):
+    """Nodes of every size, and ranks of one and of several digits."""
+    stored, classes = simulate(3, 6000, n_features=17, n_classes=6, gaps=gaps)
+    values = as_float(stored)
+    if kind == "floats":
+        values += np.random.default_rng(0).random(values.shape, np.float32)
+    if kind == "flat features":
+        values[:, 2:] //= 700
+        values[:, 4], values[:, 9] = 5, np.nan
+    oracle = RandomForestClassifier(3, random_state=7).fit(values, classes)
+    ours = fit_forest(values, classes, n_classes=6, trees=3, seed=7)
+    theirs = from_scikit_learn(*oracle.estimators_)
+    for name in ("starts", "feature", "threshold", "missing_left"):
+        np.testing.assert_array_equal(getattr(ours, name), getattr(theirs, name))
+    assert len(ours.feature) > 500

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score
 from sklearn.tree import DecisionTreeClassifier
 
-from cubemap.models.forest.fit import fit_forest, from_scikit_learn
+from cubemap.models.forest.fit import fit_forest
 from cubemap.models.forest.importance import decrease_in_accuracy, fit_with_importance
+from tests.models.forest.oracles import from_scikit_learn
 
 
 @given(seed=st.integers(0, 1000), gaps=st.sampled_from([0, 0.3]), levels=st.sampled_from([3, 99]))
@@ -23,7 +24,7 @@ def test_one_tree_loses_what_shuffling_each_column_costs_scikit_learn(seed, gaps
         mixed_up = np.where(np.arange(4) == shuffled, values[donors], values)
         return accuracy_score(classes, oracle.predict(mixed_up), sample_weight=weights)
 
-    actual = decrease_in_accuracy(from_scikit_learn(oracle.tree_), values, classes, weights, donors)
+    actual = decrease_in_accuracy(from_scikit_learn(oracle), values, classes, weights, donors)
     np.testing.assert_allclose(actual, [accuracy(-1) - accuracy(i) for i in range(4)], atol=1e-12)
 
 
