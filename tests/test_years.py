@@ -92,6 +92,23 @@ def test_each_years_labels_are_learnt_from_its_own_imagery(job, tmp_path, years,
     assert stages["train"]["tiles_done"] == 0
 
 
+def test_a_class_labelled_only_in_another_year_stays_on_the_parcel_map(job, tmp_path):
+    shutil.copy(job.parent / "2020/labels.gpkg", tmp_path / "2020.gpkg")
+    labels = geopandas.read_file(job.parent / "2021/labels.gpkg").query("crop == 'Maize'")
+    labels.assign(crop=["Oats", *labels["crop"][1:]]).to_file(tmp_path / "2021.gpkg")
+    settings = [
+        f"labels={{path: '{tmp_path}/{{year}}.gpkg', column: crop, years: [-1, 0]}}",
+        f"output={tmp_path}/out",
+        "parcels={method: multiresolution}",
+    ]
+    summary = cubemap.run(job, year=2021, overrides=settings)
+    is_rice = read_band(tmp_path / "out/map.tif") == summary["classes"].index("rice")
+    assert np.mean(is_rice != WEST_MAIZE) > 0.95
+    assert "labels of 'rice' are this year's" in summary["parcels"]["reason"]
+    with pytest.raises(CubemapError, match=r"only 0 of the \d+ labels of 'rice'"):
+        cubemap.run(job, year=2021, overrides=[*settings, "parcels.rule=forest"])
+
+
 @pytest.mark.parametrize("is_finished", [True, False])
 def test_another_years_output_is_never_replaced(job, tmp_path, is_finished):
     output = shutil.copytree(job.parent / "out/2020", tmp_path / "out")

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from cubemap.cube.layers import Versions
 from cubemap.cube.stack import Stack
+from cubemap.errors import CubemapError
 from cubemap.job.parcels import ParcelSettings, SegmentSettings
 from cubemap.models.bundle import Card
+from cubemap.models.cards import label_counts
 from cubemap.models.forest.fit import fit_forest
 from cubemap.models.forest.trees import Forest
 from cubemap.models.parcel_card import target_of
@@ -33,6 +35,7 @@ TRIAL_TREES = 40
 MOST_PIXELS = 10_000
 EXAMPLES = 400
 MANY_LABELS = 50
+ENOUGH_OF_A_CLASS = 10
 SLIVER = 0.3
 """A label does not teach a parcel that has less of it than this share of its main parcel's."""
 DIGITS = 4
@@ -62,6 +65,12 @@ def learn_parcel_rule(
         return learnt | {"rule": "vote", "reason": ASKED}, files
     if settings.rule == "auto" and held_out is None:
         return learnt | {"rule": "vote", "reason": "The parcels of a network are voted on."}, files
+    if shortage := _shortage(samples, card):
+        if settings.rule == "forest":
+            raise CubemapError(
+                f"parcels.rule is 'forest'. {shortage} Use rule: vote, or add labels."
+            )
+        return learnt | {"rule": "vote", "reason": shortage}, files
 
     if supplied is None:
         outlines = segmentation.segment(runner, stack, versions, card)
@@ -79,6 +88,18 @@ def learn_parcel_rule(
     say(f"train: the rule for parcels is the {rule}. {reason}")
     files |= trial.parcel_forest(np.ones(len(samples), bool), TREES).to_files()
     return learnt | {"rule": rule, "reason": reason, "validation": validation}, files
+
+
+def _shortage(samples: Samples, card: Card) -> str | None:
+    """Why a forest on this year's parcels would lose a class that other years' labels teach."""
+    own = label_counts(samples, card.classes)["labels"]
+    for name, count in card.training["labels"].items():
+        if own[name] < min(count, ENOUGH_OF_A_CLASS):
+            return (
+                "A forest for parcels learns from this year's labels alone, "
+                f"and only {own[name]} of the {count:,} labels of '{name}' are this year's."
+            )
+    return None
 
 
 def choose_rule(validation: dict[str, Any] | None) -> tuple[str, str]:

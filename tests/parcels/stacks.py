@@ -43,7 +43,7 @@ class Scene:
             features=list(self.stack.features),
             sources={"s": source},
             settings={"seed": 0},
-            training={},
+            training={"labels": {}},
         )
 
     def pixel_map(self, classes, confidence=70):
