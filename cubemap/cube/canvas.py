@@ -6,16 +6,14 @@ import numpy as np
 
 from cubemap.cube.resampling import Values
 
-_AJAR = 1e-9
-
 
 @dataclass
 class Canvas:
-    """`_lacking` is the share of each averaged pixel that no file has covered yet."""
+    """`_parts` sums the shares of a pixel that files have covered. It is 0 if whole or empty."""
 
     shape: tuple[int, int, int]
     _values: Values | None = None
-    _lacking: Values | None = None
+    _parts: Values | None = None
 
     @property
     def values(self) -> Values:
@@ -28,29 +26,27 @@ class Canvas:
         """A glance at a few pixels spares most of a thousand small files a look at all."""
         if self._values is None or np.isnan(self._values[:, ::32, ::32]).any():
             return False
-        return not (np.isnan(self._values).any() or np.any(self._lacking))
+        return not (np.isnan(self._values).any() or np.any(self._parts))
 
-    def add(self, where: tuple[slice, ...], values: Values, lacking: Values | None) -> None:
+    def add(self, where: tuple[slice, ...], values: Values, parts: Values | None) -> None:
         if self._values is None and values.shape == self.shape:
-            self._values, self._lacking = values, lacking
+            self._values, self._parts = values, parts
             return
-        part = self.values[where]
-        if self._lacking is None and lacking is not None:
-            self._lacking = np.zeros(self.shape, np.float32)
-        if self._lacking is not None:
-            theirs = np.zeros_like(values) if lacking is None else lacking
-            _complete(part, self._lacking[where], values, theirs)
-        np.copyto(part, values, where=np.isnan(part))
+        laid = self.values[where]
+        if self._parts is None and parts is not None:
+            self._parts = np.zeros(self.shape, np.float32)
+        if self._parts is not None:
+            offered = np.zeros_like(values) if parts is None else parts
+            _complete(laid, self._parts[where], values, offered)
+        np.copyto(laid, values, where=np.isnan(laid))
 
 
-def _complete(part: Values, lacking: Values, values: Values, theirs: Values) -> None:
-    """A file that has a whole pixel replaces a part of it. Parts, as of abutting files, add up."""
-    has_value, is_empty = ~np.isnan(values), np.isnan(part)
-    joins = has_value & ~is_empty & (lacking > 0)
-    had, offered = 1 - lacking[joins], 1 - theirs[joins]
-    covered = np.minimum(had + offered, 1)
-    share = np.where(offered == 1, 1, 1 - had / covered)
-    part[joins] += share * (values[joins] - part[joins])
-    # Parts may overlap, so their sum stays open to a file that has the whole.
-    lacking[joins] = np.where(offered == 1, 0, np.maximum(1 - covered, _AJAR))
-    np.copyto(lacking, theirs, where=has_value & is_empty)
+def _complete(laid: Values, parts: Values, values: Values, offered: Values) -> None:
+    """Parts are averaged by area. They may overlap, so a file that has the whole replaces them."""
+    has_value = ~np.isnan(values)
+    joins = has_value & (parts > 0)
+    had, more = parts[joins], offered[joins]
+    mean = laid[joins] + more / (had + more) * (values[joins] - laid[joins])
+    laid[joins] = np.where(more > 0, mean, values[joins])
+    parts[joins] = np.where(more > 0, had + more, 0)
+    np.copyto(parts, offered, where=has_value & np.isnan(laid))

@@ -48,11 +48,11 @@ class Mosaic:
         for scene in scenes:
             if canvas.is_full:
                 break
-            for rows, (target, values, lacking) in self._pieces(scene, bands, window):
+            for rows, (target, values, parts) in self._pieces(scene, bands, window):
                 if RADAR_MASK in scene.assets and RADAR_MASK not in bands:
                     classes = Mosaic(self.grid, self.access, numbers, average=False)
                     values[:, classes.read([scene], [RADAR_MASK], target)[0] != 0] = np.nan
-                canvas.add((rows, *target.within(window)), values, lacking)
+                canvas.add((rows, *target.within(window)), values, parts)
         return canvas.values
 
     def _pieces(

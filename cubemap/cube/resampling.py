@@ -56,19 +56,19 @@ class Placement:
     def apply(self, values: Values, *, average: bool) -> tuple[Values, Values | None]:
         """The (band, y, x) values of `source` on `target`. NaN counts in no average.
 
-        If any average lacks a part of its pixel, the share that each lacks comes too.
+        If any average covers only a part of its pixel, the parts come too: 0 for the others.
         """
         if self.mesh is None:
             return values, None
         placed = np.empty((len(values), *self.target.shape), np.float32)
-        lacking = np.zeros(placed.shape, np.float32)
+        parts = np.zeros(placed.shape, np.float32)
         corner = self.source.row, self.source.col
         first = self.target.row % MESH_STEP, self.target.col % MESH_STEP
         are_whole = [
             _resample(band, *corner, self.mesh, *first, average, *out)
-            for band, *out in zip(values, placed, lacking, strict=True)
+            for band, *out in zip(values, placed, parts, strict=True)
         ]
-        return placed, None if all(are_whole) else lacking
+        return placed, None if all(are_whole) else parts
 
 
 def place(file: FileGrid, grid: GeoBox, window: Window) -> Placement | None:
@@ -165,9 +165,9 @@ def _resample(
     first_col: int,
     average: bool,
     out: Values,
-    lacking: Values,
+    parts: Values,
 ) -> bool:
-    """Whether every value stands for its whole pixel, so that `lacking` is untouched."""
+    """Whether every value stands for its whole pixel, so that `parts` is untouched."""
     (height, width), are_whole = values.shape, True
     for row in range(out.shape[0]):
         i, down = divmod(row + first_row, MESH_STEP)
@@ -186,7 +186,7 @@ def _resample(
                     mean, share = _box_mean(values, top, left, y, x, rows_spanned, cols_spanned)
                     out[row, col] = mean
                     if 0 < share < WHOLE:
-                        lacking[row, col], are_whole = 1 - share, False
+                        parts[row, col], are_whole = share, False
             else:
                 for col in cols:
                     r = math.floor(y0 + dy * (col - start) + TIE) - top

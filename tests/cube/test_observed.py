@@ -102,6 +102,14 @@ def test_a_coarse_pixel_on_the_edge_between_files_is_the_mean_of_all_its_ground(
     np.testing.assert_allclose(cube.b1[0], whole.reshape(50, 3, 50, 3).mean((1, 3)), atol=1e-6)
 
 
+def test_a_second_copy_of_half_a_coarse_pixel_does_not_hide_the_other_half(tmp_path):
+    for name, col, value in (("a", 0, 0), ("b", 0, 0), ("c", 3, 90)):
+        place = north_up(10, *north_up() @ (col, 0))
+        write_raster(tmp_path / f"files/{name}.tif", np.full((1, 6, 3), value, np.float32), place)
+    cube = observe(tmp_path, {"files": str(tmp_path / "files/*.tif")}, grid={"resolution": 20})
+    np.testing.assert_allclose(cube.b1[0], [[0, 30, 90]] * 3, atol=1e-4)
+
+
 def optical_catalog(folder, classes, **numbers):
     catalog, shape = Catalog(folder), np.array(classes.shape)
     bands = {name: np.full(shape * 2, number, np.uint16) for name, number in numbers.items()}
