@@ -36,7 +36,8 @@ def measure() -> Iterator[Row]:
         seconds(plain, 30, dates)  # The workers import what they need.
         for name, county, count, settings in cases:
             small, large = (seconds(county, each, settings) for each in (count, 10 * count))
-            yield Row(f"{10 * count:,} {name}", f"ten jobs of {count:,}", large, 10 * small, BAR)
+            work, note = f"{10 * count:,} {name}", f"{large / small:.1f} times one job's time"
+            yield Row(work, f"ten jobs of {count:,}", large, 10 * small, BAR, note)
 
 
 def seconds(county: County, count: int, settings: Settings) -> float:

@@ -1,6 +1,8 @@
 """Preparation. LOESS is set beside the fastest ready-made smoother, which bears no gaps."""
 
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date, datetime, timedelta
 from functools import partial
 
@@ -37,6 +39,10 @@ def measure() -> Iterator[Row]:
     labelled = xr.DataArray(gappy, dims=("time", "pixel"), coords={"time": times})
     ours = best_of(partial(cubemap.loess, labelled))
     yield Row("The same, by `cubemap.loess`", PEER, ours, default, 4, "all cores; SciPy uses one")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        smooth = partial(savgol_filter, window_length=7, polyorder=2, axis=0)
+        peer = best_of(lambda: list(pool.map(smooth, np.array_split(whole, 64, axis=1))))
+    yield Row("The same", f"{PEER}, in pieces on all cores", ours, peer, None)
 
     passes = labelled[:, : whole.shape[1] // 4]
     monthly = Smooth(method="median", by="month")

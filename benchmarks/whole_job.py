@@ -60,7 +60,7 @@ def _other_interfaces(county: County, folder: Path) -> Iterator[tuple[str, float
         submit = ["-m", "ray.scripts.scripts", "job", "submit", "--", *job]
         submitted = python(*submit, variables=variables)
     assert (folder / "submitted" / "map.tif").exists()
-    yield "`ray job submit`", submitted.seconds
+    yield "`ray job submit` to a cluster that is up", submitted.seconds
 
 
 def _other_jobs(county: County, done: Path, first_s: float) -> Iterator[Row]:
