@@ -27,12 +27,12 @@ from cubemap.prepare.timeline import steps_of
 from cubemap.stages.preflight import Inputs
 
 # For one core, rounded from the benchmarks. The rates of a connection and of a network are assumed.
-START_UP_S = 17
+START_UP_S = 13
 READ_BYTES_PER_S = 165e6
 FETCH_BYTES_PER_S = 20e6
 FETCHES_PER_WORKER = 2
-PREPARED_BYTES_PER_S = 120e6
-FOREST_PIXELS_PER_S = 0.5e6
+PREPARED_BYTES_PER_S = 190e6
+FOREST_PIXELS_PER_S = 0.9e6
 NETWORK_PIXELS_PER_S = 0.1e6
 PARCEL_PIXELS_PER_S = 0.5e6
 _SAMPLED_SCENES = 3
