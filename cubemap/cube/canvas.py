@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cubemap.cube.resampling import Values
+from cubemap.cube.radiometry import Values
 
 
 @dataclass

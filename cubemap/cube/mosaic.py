@@ -22,7 +22,7 @@ MOST_FILE_PIXELS = 6_000_000
 """Read at once. A coarse grid over fine files would otherwise need gigabytes."""
 
 Piece = tuple[Window, Values, Values | None]
-"""Where a file's values go, and what share of each pixel they lack, if any do."""
+"""Where a file's values go, the values, and the parts that `Placement.apply` gives."""
 
 
 class SceneError(CubemapError):

@@ -19,6 +19,7 @@ from odc.geo.geobox import GeoBox
 from pyproj import CRS, Transformer
 
 from cubemap.compiling import kernel
+from cubemap.cube.radiometry import Values
 from cubemap.window import Window
 
 MESH_STEP = 32
@@ -28,8 +29,6 @@ WHOLE = 0.999
 """An average over this share of its pixel lacks nothing."""
 TIE = 1e-6
 """In file pixels. A centre on the edge between two pixels falls in the later one."""
-
-Values = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
